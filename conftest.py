@@ -1,0 +1,34 @@
+"""Settings for the tests and the doctests."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+import optaxx
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=15,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking would compile for minutes.
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, optaxx=optaxx)
+    with jnp.printoptions(precision=4):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

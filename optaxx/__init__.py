@@ -1,0 +1,46 @@
+"""Sparse, half-precision-safe gradient transformations for JAX and optax."""
+
+from optaxx._foundations.slices import IndexedSlices
+from optaxx._optimizers import adam, adamax, lamb, radam, sgd, sparse_momentum
+from optaxx._rules.adam import scale_by_adam
+from optaxx._rules.adamax import scale_by_adamax
+from optaxx._rules.clipping import clip_by_global_norm, clip_by_norm, clip_by_value
+from optaxx._rules.decay import add_decay
+from optaxx._rules.learning_rate import scale_by_learning_rate
+from optaxx._rules.momentum import scale_by_momentum
+from optaxx._rules.radam import scale_by_radam
+from optaxx._rules.schedules import warmup_schedule
+from optaxx._rules.trust_ratio import scale_by_trust_ratio
+from optaxx._wrappers.lazy import lazy
+from optaxx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
+from optaxx._wrappers.master import master_weights
+from optaxx._wrappers.metrics import metrics, trust_ratios
+from optaxx._wrappers.skipping import skip_nonfinite
+
+__all__ = [
+    "IndexedSlices",
+    "adam",
+    "adamax",
+    "add_decay",
+    "clip_by_global_norm",
+    "clip_by_norm",
+    "clip_by_value",
+    "dynamic_loss_scale",
+    "lamb",
+    "lazy",
+    "master_weights",
+    "metrics",
+    "radam",
+    "scale_by_adam",
+    "scale_by_adamax",
+    "scale_by_learning_rate",
+    "scale_by_momentum",
+    "scale_by_radam",
+    "scale_by_trust_ratio",
+    "scale_loss",
+    "sgd",
+    "skip_nonfinite",
+    "sparse_momentum",
+    "trust_ratios",
+    "warmup_schedule",
+]

@@ -1,0 +1,1 @@
+"""What every transformation stands on: checks, trees, masks, norms and states."""

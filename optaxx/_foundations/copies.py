@@ -1,0 +1,26 @@
+"""Wide copies of the weights, kept in the state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optaxx._foundations.dtypes import is_half, wide_dtype, widen
+
+
+def wide_copy(weight: Any) -> jax.Array:
+    """A real copy: `astype` may return the same buffer, which could not be donated."""
+    return jnp.array(weight, wide_dtype(weight), copy=True)
+
+
+def refreshed(copy: jax.Array, weight: Any) -> jax.Array:
+    """The weight, with the extra digits of `copy` wherever that still rounds to it.
+
+    Elsewhere the weight was changed from outside, say by loading it, and so it wins.
+    """
+    if not is_half(weight):
+        return widen(weight)
+    # As bits: XLA may compare half floats in float32, and drop the rounding as redundant.
+    bits = jnp.dtype(f"uint{8 * weight.dtype.itemsize}")
+    same = copy.astype(weight.dtype).view(bits) == weight.view(bits)
+    return jnp.where(same, copy, widen(weight))

@@ -1,0 +1,79 @@
+"""Forms that XLA's CPU back end runs without model-sized temporaries.
+
+It maps large temporaries afresh on every call, which costs more than the arithmetic.
+Every other target gets the plain form: see `on_one_cpu`.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+T = TypeVar("T")
+
+# 32 terms is the most that LLVM unrolls, and 8 floats fill a vector register.
+_TERMS, _LANES = 32, 8
+SMALL = 4096
+"""A leaf with fewer entries is not worth a trick."""
+
+
+def on_one_cpu(tuned: Callable[..., T], plain: Callable[..., T], *args: Any) -> T:
+    """Calls `tuned` when compiling for a lone CPU device, and `plain` otherwise.
+
+    With several devices a leaf may be sharded, and reshaping it would gather it.
+    """
+    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+        return plain(*args)
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
+        return plain(*args)  # Nothing is fused outside `jit`.
+    return jax.lax.platform_dependent(*args, cpu=tuned, default=plain)
+
+
+def half_sum_of_squares(x: jax.Array) -> jax.Array:
+    """The float32 sum of squares of a half-precision array, with no float32 copy of it.
+
+    XLA hands a plain sum to a library, whose operand it first writes out. A reduction
+    with two operands stays in one loop with the cast; the second is here for that alone.
+    """
+    flat = x.ravel()
+    whole = flat.size - flat.size % (_TERMS * _LANES)
+    blocks = jnp.square(flat[:whole].reshape(-1, _TERMS, _LANES).astype(jnp.float32))
+    sums, nans = jax.lax.reduce(
+        (blocks, jnp.isnan(blocks)),
+        (np.float32(0), np.False_),
+        lambda a, b: (a[0] + b[0], a[1] | b[1]),
+        (1,),
+    )
+    total = jnp.where(nans, jnp.nan, sums).sum()
+    if whole < flat.size:
+        total += jnp.square(flat[whole:].astype(jnp.float32)).sum()
+    return total
+
+
+def after(norm: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `x`, computed only once `norm` is, so that the two can share a buffer.
+
+    A norm is never negative, so this divides by 1. XLA would move a cheaper operation
+    into the consumers of `x`, and compute `x` itself ahead of time.
+    """
+    return x / jnp.where(norm < 0, x, 1)
+
+
+def put_row_by_row(
+    table: jax.Array, ids: jax.Array, values: jax.Array, axis: int
+) -> jax.Array:
+    """Overwrites slices of a bfloat16 table in place. Padding must come last.
+
+    XLA has no bfloat16 scatter on CPU, and converts the whole table for one.
+    """
+
+    def write(i: jax.Array, table: jax.Array) -> jax.Array:
+        row = jax.lax.dynamic_index_in_dim(values, i, axis)
+        return jax.lax.dynamic_update_slice_in_dim(table, row, ids[i], axis)
+
+    if not ids.size:
+        return table
+    return jax.lax.fori_loop(0, (ids < table.shape[axis]).sum(), write, table)

@@ -1,0 +1,74 @@
+"""One kind of mask, for every argument that selects leaves."""
+
+import re
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from optaxx._foundations import paths
+from optaxx._foundations.dtypes import is_float
+from optaxx._foundations.slices import is_sparse
+
+Mask: TypeAlias = Any
+"""A regular expression searched in each leaf's dotted path, a tree of booleans (or a
+prefix of one), or a function from the parameters to such a tree."""
+
+
+def check(name: str, mask: Mask) -> Mask:
+    """Compiles a pattern, so that a bad one raises at construction."""
+    try:
+        return re.compile(mask) if isinstance(mask, str) else mask
+    except re.error as error:
+        raise ValueError(f"{name}={mask!r} is no regular expression: {error}.") from None
+
+
+def select(name: str, mask: Mask, tree: Any) -> list[bool]:
+    """Whether `mask` selects each leaf of `paths.flatten(tree)`. `None` selects all.
+
+    Leaves are matched by path, so a mask need not use the tree's container types.
+    """
+    if mask is None:
+        return [True] * len(jax.tree.leaves(tree, is_leaf=paths.is_leaf))
+    leaves = paths.flatten(tree)
+    if not any(is_float(leaf) for _, leaf in leaves):
+        return [False] * len(leaves)
+    # A mask may name leaves that another parameter group holds.
+    known = [path for path, x in paths.flatten(tree, hidden=True) if x is not None]
+    mask = check(name, mask)
+    if isinstance(mask, re.Pattern):
+        if not any(mask.search(paths.dotted(path)) for path in known):
+            raise ValueError(
+                f"{name}={mask.pattern!r} matches no leaf. The paths are "
+                f"{paths.preview(map(paths.dotted, known))}."
+            )
+        return [bool(mask.search(paths.dotted(path))) for path, _ in leaves]
+    if _is_function(mask):
+        mask = mask(jax.tree.map(_dense_stand_in, tree, is_leaf=is_sparse))
+    flags = {path: flag for path, flag in paths.flatten(mask) if flag is not None}
+    return [is_float(leaf) and _flag(name, flags, path) for path, leaf in leaves]
+
+
+def _flag(name: str, flags: dict[paths.Path, Any], path: paths.Path) -> bool:
+    for length in range(len(path), -1, -1):
+        if path[:length] in flags:
+            flag = flags[path[:length]]
+            if getattr(flag, "dtype", type(flag)) != np.dtype(bool) or np.ndim(flag):
+                raise TypeError(
+                    f"{name} must hold one boolean a leaf, got {flag!r} for "
+                    f"{paths.dotted(path)!r}."
+                )
+            return bool(flag)
+    raise ValueError(f"{name} has no entry for the leaf {paths.dotted(path)!r}.")
+
+
+def _is_function(mask: Any) -> bool:
+    # An Equinox model of booleans is callable too.
+    if isinstance(mask, jax.tree_util.Partial):
+        return True
+    flags = (isinstance(x, bool | np.bool_ | jax.Array) for x in jax.tree.leaves(mask))
+    return callable(mask) and not any(flags)
+
+
+def _dense_stand_in(x: Any) -> Any:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x

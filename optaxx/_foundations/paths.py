@@ -1,0 +1,77 @@
+"""Dotted paths that read the same for dicts, Linen, NNX and Equinox."""
+
+from typing import Any, TypeAlias
+
+import jax
+import optax
+
+from optaxx._foundations.slices import is_sparse
+
+Path: TypeAlias = tuple[str, ...]
+
+
+def is_leaf(x: Any) -> bool:
+    """Where flattening stops: `None` keeps its place, and a sparse leaf is one leaf."""
+    return x is None or is_sparse(x)
+
+
+def unbox(tree: Any) -> Any:
+    """Strips Flax's boxes (`nnx.Variable`, `nn.Partitioned`) and their `.value`."""
+
+    def contents(x: Any) -> Any:
+        if not _is_box(x):
+            return x
+        return unbox(jax.tree.leaves(x, is_leaf=lambda child: child is not x)[0])
+
+    return jax.tree.map(contents, tree, is_leaf=_is_box)
+
+
+def rebox(unboxed: Any, original: Any) -> Any:
+    """Undoes `unbox`."""
+    return jax.tree.structure(original).unflatten(jax.tree.leaves(unboxed))
+
+
+def flatten(tree: Any, *, hidden: bool = False) -> list[tuple[Path, Any]]:
+    """Each leaf with its path; with `hidden`, also those that `optax.masked` took out."""
+
+    def stop(x: Any) -> bool:
+        return is_leaf(x) or (hidden and isinstance(x, optax.MaskedNode))
+
+    pairs = jax.tree.leaves_with_path(unbox(tree), is_leaf=stop)
+    return [(tuple(map(_word, keys)), leaf) for keys, leaf in pairs]
+
+
+def named(tree: Any) -> dict[str, Any]:
+    """The leaves that are not `None`, by dotted path."""
+    pairs = [(dotted(path), leaf) for path, leaf in flatten(tree) if leaf is not None]
+    leaves = dict(pairs)
+    if len(leaves) < len(pairs):
+        names = [name for name, _ in pairs]
+        twice = next(name for name in leaves if names.count(name) > 1)
+        raise ValueError(f"Two leaves have the path {twice!r}; rename one.")
+    return leaves
+
+
+def dotted(path: Path) -> str:
+    """A path as users write it: `encoder.layers.0.kernel`."""
+    return ".".join(path)
+
+
+def preview(names: Any, limit: int = 8) -> str:
+    """The first few names, for an error message."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + more
+
+
+def _word(key: Any) -> str:
+    return jax.tree_util.keystr((key,), simple=True)
+
+
+def _is_box(x: Any) -> bool:
+    # By name, since Flax is not a dependency.
+    return any(
+        base.__name__ in ("Variable", "AxisMetadata")
+        and base.__module__.startswith("flax.")
+        for base in type(x).__mro__
+    )

@@ -1,0 +1,85 @@
+"""Reading and writing rows by id. An id equal to the row count is padding.
+
+Padding is never -1, which wraps around even under `mode="drop"`.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optaxx._foundations import cpu
+
+
+def valid_ids(indices: Any, size: int) -> jax.Array:
+    """Returns int32 ids, with those outside `[0, size)` turned into padding."""
+    traced = any(isinstance(x, jax.Array) for x in jax.tree.leaves(indices))
+    xp: Any = jnp if traced else np  # NumPy, because JAX would wrap 64-bit ids.
+    ids = xp.asarray(indices)
+    if not ids.size:
+        return jnp.zeros(ids.shape, jnp.int32)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"indices must be integers, got {ids.dtype}.")
+    valid = (ids >= 0) & (ids <= min(size - 1, jnp.iinfo(ids.dtype).max))
+    return jnp.asarray(xp.where(valid, ids.astype(np.int32), np.int32(size)))
+
+
+def merge(ids: jax.Array, slices: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the sorted unique ids, padded, and the sum of the slices of each."""
+    if not ids.size:
+        return ids, slices
+    slots = min(ids.size, size)
+    # Sorting the ids alone and searching them is much faster than an argsort on CPU.
+    ordered = jnp.sort(ids, stable=False)
+    slot = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0)
+    unique = jnp.full_like(ids, size, shape=(slots,)).at[slot].set(ordered, mode="drop")
+    segment = jnp.searchsorted(unique, ids, method="scan_unrolled")
+    segment = jnp.where(ids < size, segment, slots)
+    return unique, jax.ops.segment_sum(slices, segment, slots)
+
+
+def take(table: Any, ids: jax.Array, axis: int = 0) -> jax.Array:
+    """The slices of `table` at `ids`; zeros for padding."""
+    table = jnp.asarray(table)
+    sharding = _explicit(table)
+    whole = sharding and sharding.update(spec=PartitionSpec())
+    return _at(table, ids, axis).get(mode="fill", fill_value=0, out_sharding=whole)
+
+
+def put(table: Any, ids: jax.Array, values: Any, axis: int = 0) -> jax.Array:
+    """`table` with the slices at `ids`, as `merge` returns them, overwritten."""
+    table = jnp.asarray(table)
+    values = jnp.asarray(values, table.dtype)
+
+    def scatter(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+        return _at(table, ids, axis).set(values, mode="drop", out_sharding=_explicit(table))
+
+    if table.dtype != jnp.bfloat16:
+        return scatter(table, ids, values)
+    return cpu.on_one_cpu(
+        partial(cpu.put_row_by_row, axis=axis), scatter, table, ids, values
+    )
+
+
+def add(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.Array:
+    """`table` with `values` added to the slices at `ids`."""
+    values = values.astype(table.dtype)
+    return _at(table, ids, axis).add(values, mode="drop", out_sharding=_explicit(table))
+
+
+def replicate(x: jax.Array) -> jax.Array:
+    """`x` with no explicit mesh axis in its type."""
+    sharding = _explicit(x)
+    return jax.reshard(x, sharding.update(spec=PartitionSpec())) if sharding else x
+
+
+def _at(table: jax.Array, ids: jax.Array, axis: int) -> Any:
+    return table.at[(*[slice(None)] * axis, ids)]
+
+
+def _explicit(x: jax.Array) -> NamedSharding | None:
+    sharding = jax.typeof(x).sharding
+    return sharding if any(sharding.spec) else None

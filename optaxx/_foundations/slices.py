@@ -1,0 +1,219 @@
+"""The sparse gradient of a table."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from optaxx._foundations import rows
+from optaxx._foundations.dtypes import is_float, is_half, like, widen
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class IndexedSlices:
+    """An array that is zero outside some rows (or columns), stored as those alone.
+
+    It stands for `zeros(shape).at[indices].add(values)`: duplicates are summed, and
+    ids that are negative or too large are dropped. It is a pytree, and supports
+    `array + it`, `it + it`, and `*` and `/` by a scalar. Slices stacked by `scan` or
+    `vmap` stand for their sum.
+
+    The ids are stored under an opaque dtype. A stock optax transformation, which would
+    scale them along with the values, therefore raises; wrap it in `lazy`.
+
+    Args:
+        indices: Integer ids, of any shape.
+        values: One slice for each id, shaped as `jnp.take(table, indices, axis)` is, or
+            as it would be for flattened ids.
+        shape: The shape of the table.
+        axis: 0 if the ids name rows, 1 if they name columns.
+
+    Raises:
+        TypeError: If `indices` are not integers or `values` are not floats.
+        ValueError: If `axis` or the shape of `values` does not fit.
+
+    Examples:
+        >>> g = IndexedSlices([2, 0, 2, -1], [1.0, 2.0, 3.0, 4.0], shape=(3,))
+        >>> print(g.to_dense())
+        [2. 0. 4.]
+    """
+
+    __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
+
+    shape: tuple[int, ...]
+    axis: int
+    _keys: Any  # The ids, disguised as PRNG keys.
+    _slices: Any  # The ids' axes come first, so that stacking just adds one to them.
+    _merged: tuple[int, ...] | None  # The ids' shape when they were last made unique.
+
+    def __init__(
+        self,
+        indices: ArrayLike | Sequence[Any],
+        values: ArrayLike | Sequence[Any],
+        shape: Sequence[int],
+        axis: int = 0,
+    ) -> None:
+        shape = tuple(int(n) for n in shape)
+        if axis not in (0, 1) or axis >= len(shape):
+            raise ValueError(f"axis must be 0 or 1 and fit shape {shape}, got {axis}.")
+        if not 0 < shape[axis] < 2**31:
+            raise ValueError(f"shape must have 1 to 2**31 - 1 slices, got {shape}.")
+        ids, values = rows.valid_ids(indices, shape[axis]), jnp.asarray(values)
+        if not is_float(values):
+            raise TypeError(f"values must be floats, got {values.dtype}.")
+        before, after = shape[:axis], shape[axis + 1 :]
+        expected = (*before, *ids.shape, *after)
+        empty = ids.size == values.size == 0
+        if values.shape not in (expected, (*before, ids.size, *after)) and not empty:
+            raise ValueError(
+                f"values must have shape {expected}, for indices of shape {ids.shape} "
+                f"on axis {axis} of {shape}, got {values.shape}."
+            )
+        values = values.reshape(expected)
+        # Counted from the end, so that `zeros_like` of a key is a dropped id.
+        words = jnp.stack([(shape[axis] - ids).astype(jnp.uint32)] * 2, axis=-1)
+        self._keys = jax.random.wrap_key_data(words, impl="threefry2x32")
+        self._slices = jnp.moveaxis(values, 0, ids.ndim) if axis else values
+        self.shape, self.axis, self._merged = shape, axis, None
+
+    @property
+    def indices(self) -> jax.Array:
+        """The ids, as int32. A dropped one reads as `shape[axis]`."""
+        words = jax.random.key_data(self._keys)
+        return self.shape[self.axis] - words[..., 0].astype(jnp.int32)
+
+    @property
+    def values(self) -> jax.Array:
+        """The slices, shaped as `jnp.take(table, indices, axis)` is."""
+        if self.axis:
+            return jnp.moveaxis(self._slices, self._keys.ndim, 0)
+        return self._slices
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the values."""
+        return self._slices.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The rank of the table."""
+        return len(self.shape)
+
+    def to_dense(self) -> jax.Array:
+        """Returns the whole array. Duplicates are summed in float32 or wider."""
+        return jnp.zeros(self.shape, self.dtype) + self
+
+    def coalesce(self) -> "IndexedSlices":
+        """Returns the same array with sorted, unique ids, in float32 or wider.
+
+        Shapes are static, so the end is padded with dropped ids and zero values.
+        """
+        if self._merged == self._keys.shape:
+            return self._map(widen) if is_half(self) else self
+        ids, slices = self._flat()
+        ids, slices = rows.merge(ids, widen(slices), self.shape[self.axis])
+        merged = self._with(ids, slices)
+        merged._merged = ids.shape
+        return merged
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, IndexedSlices):
+            if (other.shape, other.axis) != (self.shape, self.axis):
+                raise ValueError(f"Cannot add {self} and {other}.")
+            pairs = zip(self._flat(), other._flat(), strict=True)
+            return self._with(*(jnp.concatenate(pair) for pair in pairs))
+        if isinstance(other, int) and other == 0:  # Where `sum` starts.
+            return self
+        table = jnp.asarray(other)
+        if table.shape != self.shape or not is_float(table):
+            raise ValueError(f"Cannot add {self} to {jax.typeof(table)}.")
+        if is_half(table):  # Round each weight once, however often its id repeats.
+            merged = self.coalesce()
+            ids = merged.indices
+            summed = rows.take(table, ids, self.axis) + merged.values
+            return rows.put(table, ids, summed, self.axis)
+        ids, slices = self._flat()
+        return rows.add(table, ids, jnp.moveaxis(slices, 0, self.axis), self.axis)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Any) -> "IndexedSlices":
+        if np.ndim(factor):
+            return NotImplemented
+        return self._map(lambda x: widen(x) * like(factor, widen(x)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "IndexedSlices":
+        return self * (1 / divisor)
+
+    def __repr__(self) -> str:
+        if not hasattr(self._keys, "shape") or not hasattr(self._slices, "dtype"):
+            return f"IndexedSlices({self._keys!r}, {self._slices!r})"  # Placeholders.
+        count, kind = math.prod(self._keys.shape), ("rows", "columns")[self.axis]
+        return f"IndexedSlices({count} {kind} of {self.dtype}{list(self.shape)})"
+
+    def _flat(self) -> tuple[jax.Array, jax.Array]:
+        """Ids of shape `[n]`, and slices of shape `[n, ...]`, on every device."""
+        ids, slices = rows.replicate(self.indices), rows.replicate(self._slices)
+        return ids.ravel(), slices.reshape(ids.size, *slices.shape[ids.ndim :])
+
+    def _with(self, ids: jax.Array, slices: jax.Array) -> "IndexedSlices":
+        values = jnp.moveaxis(slices, 0, self.axis)
+        return IndexedSlices(ids, values, self.shape, self.axis)
+
+    def _map(self, fn: Callable[[jax.Array], jax.Array]) -> "IndexedSlices":
+        """Applies an element-wise function that keeps zeros."""
+        static = self.tree_flatten_with_keys()[1]
+        return self.tree_unflatten(static, (self._keys, fn(self._slices)))
+
+    def _holding(self, values: jax.Array) -> "IndexedSlices":
+        """The same coalesced ids with other values; the padding is zeroed."""
+        slices = jnp.moveaxis(values, self.axis, 0)
+        real = self.indices < self.shape[self.axis]
+        real = real.reshape(-1, *[1] * (self.ndim - 1))
+        return self._map(lambda _: jnp.where(real, slices, 0))
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        key = jax.tree_util.GetAttrKey
+        children = (key("_keys"), self._keys), (key("_slices"), self._slices)
+        return children, (self.shape, self.axis, self._merged)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "IndexedSlices":
+        self = object.__new__(cls)
+        self.shape, self.axis, self._merged = static
+        self._keys, self._slices = children
+        return self
+
+
+def is_sparse(x: Any) -> bool:
+    """Whether a leaf is an `IndexedSlices`."""
+    return isinstance(x, IndexedSlices)
+
+
+def coalesced(x: Any) -> Any:
+    """A sparse leaf with its duplicates merged; a dense one as it is."""
+    return x.coalesce() if is_sparse(x) else x
+
+
+def map_values(fn: Callable[[jax.Array], jax.Array], x: Any) -> Any:
+    """Applies an element-wise `fn` that keeps zeros to a widened leaf of either kind.
+
+    Unless `fn` is linear, coalesce first.
+    """
+    return x._map(lambda v: fn(widen(v))) if is_sparse(x) else fn(widen(x))
+
+
+def scaled(x: Any, factor: Any) -> Any:
+    """A widened leaf of either kind, times a scalar."""
+    return map_values(lambda v: v * like(factor, v), x)
+
+
+def dense(x: Any, table: jax.Array) -> jax.Array:
+    """A widened dense leaf. A sparse one takes the sharding of `table`."""
+    return jnp.zeros_like(widen(table)) + x if is_sparse(x) else widen(x)

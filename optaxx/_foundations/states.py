@@ -1,0 +1,84 @@
+"""The state of every transformation.
+
+Users' checkpoints hold these trees, so the fields' names, order and dtypes are a file
+format. A change needs a new format version and a migration.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+
+class AdamState(NamedTuple):
+    count: jax.Array
+    mu: optax.Updates
+    nu: optax.Updates
+    betas: jax.Array  # (b1, b2), which an export needs for Paddle's powers.
+
+
+class AdamaxState(NamedTuple):
+    count: jax.Array
+    mu: optax.Updates
+    nu: optax.Updates  # The infinity norm.
+    betas: jax.Array
+
+
+class RAdamState(NamedTuple):
+    count: jax.Array
+    mu: optax.Updates
+    nu: optax.Updates
+    betas: jax.Array
+
+
+class MomentumState(NamedTuple):
+    count: jax.Array
+    trace: optax.Updates
+
+
+class TrustRatioState(NamedTuple):
+    trust_ratios: Any  # Of the last step, by path.
+
+
+class LearningRateState(NamedTuple):
+    count: jax.Array
+    last_rate: jax.Array  # Before the first step, the rate that it will use.
+
+
+class ClipState(NamedTuple):
+    grad_norm: jax.Array  # Before clipping.
+
+
+class SkipState(NamedTuple):
+    skipped: jax.Array  # Whether the last step was.
+    skipped_steps: jax.Array
+    grad_norm: jax.Array
+    inner_state: optax.OptState
+
+
+class LossScaleState(NamedTuple):
+    loss_scale: jax.Array
+    good_steps: jax.Array  # Since the scale last changed.
+    stuck_steps: jax.Array  # Overflows in a row at `min_scale`.
+    skip_state: SkipState
+
+
+class MasterState(NamedTuple):
+    master: optax.Params  # `None` for a leaf that is already wide.
+    inner_state: optax.OptState
+
+
+class LazyState(NamedTuple):
+    inner_state: optax.OptState
+
+
+COUNTS_STEPS = (
+    AdamState,
+    AdamaxState,
+    RAdamState,
+    MomentumState,
+    LearningRateState,
+    optax.ScaleByAdamState,
+    optax.ScaleByScheduleState,
+)
+"""States whose `count` is the number of steps applied."""

@@ -1,0 +1,1 @@
+"""Links of a chain, and schedules: one idea a file."""

@@ -1,0 +1,57 @@
+"""Adam."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from optaxx._foundations import checks
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.dtypes import like
+from optaxx._foundations.states import AdamState
+from optaxx._rules import moments
+
+
+def scale_by_adam(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    *,
+    bias_correction: bool = True,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam's direction (Kingma and Ba, 2015). Chain it with a learning rate.
+
+    ```
+    m = b1*m + (1 - b1)*g
+    v = b2*v + (1 - b2)*g**2
+    direction = m/(1 - b1**t) / (sqrt(v/(1 - b2**t)) + eps)
+    ```
+
+    Unlike optax's, it works in float32 or wider, and takes a sparse gradient as its
+    dense form.
+
+    Args:
+        b1: The first moment's rate, in [0, 1).
+        b2: The second moment's rate, in [0, 1).
+        eps: Added to the denominator.
+        bias_correction: Whether to divide by `1 - b**t`. DeBERTa does not.
+        state_dtype: The moments' dtype. bfloat16 is rounded stochastically.
+
+    Raises:
+        ValueError: If an argument is out of range, or is a half-precision array.
+
+    Examples:
+        >>> tx, g = scale_by_adam(), jnp.array([300.0, 0.0], jnp.float16)
+        >>> print(tx.update(g, tx.init(g))[0].round(4))
+        [1. 0.]
+    """
+    b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
+    eps = checks.epsilon(eps)
+
+    def direction_at(t: jax.Array) -> moments.Binary:
+        c1, c2 = (1 / moments.bias(b, t) if bias_correction else 1.0 for b in (b1, b2))
+        return lambda m, v: m * like(c1, m) / (jnp.sqrt(v * like(c2, v)) + like(eps, v))
+
+    next_nu = moments.mean_square(b2)
+    return moments.two_moments(AdamState, b1, b2, state_dtype, next_nu, direction_at)

@@ -1,0 +1,67 @@
+"""Adamax, with `eps` wherever another framework puts it."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from optaxx._foundations import checks
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.dtypes import like
+from optaxx._foundations.states import AdamaxState
+from optaxx._rules import moments
+
+_PLACEMENTS = ("decay", "gradient", "denominator")
+
+
+def scale_by_adamax(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    *,
+    eps_placement: str = "decay",
+    bias_correction: bool = True,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adamax's direction (Kingma and Ba, 2015). Chain it with a learning rate.
+
+    ```
+    m = b1*m + (1 - b1)*g
+    direction = m/(1 - b1**t) / u
+
+    "decay"        u = max(b2*u + eps, |g|)            PaddlePaddle
+    "gradient"     u = max(b2*u, |g| + eps)            optax, PyTorch
+    "denominator"  u = max(b2*u, |g|), then u + eps    DeBERTa, PopART
+    ```
+
+    Args:
+        b1: The first moment's rate, in [0, 1).
+        b2: The infinity norm's rate, in [0, 1).
+        eps: Keeps the denominator above zero.
+        eps_placement: One of the three above. They differ where gradients are near `eps`.
+        bias_correction: Whether to divide by `1 - b1**t`. DeBERTa does not.
+        state_dtype: The moments' dtype. bfloat16 is rounded stochastically.
+
+    Raises:
+        ValueError: If an argument is out of range, or is a half-precision array.
+
+    Examples:
+        >>> tx, g = scale_by_adamax(eps=1.0), jnp.array([4.0, 0.5])
+        >>> print(tx.update(g, tx.init(g))[0].round(4))
+        [1.  0.5]
+    """
+    b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
+    eps = checks.epsilon(eps)
+    checks.choice("eps_placement", eps_placement, _PLACEMENTS)
+
+    def add_eps(x: jax.Array, place: str) -> jax.Array:
+        return x + like(eps, x) if place == eps_placement else x
+
+    def next_nu(u: jax.Array, g: jax.Array) -> jax.Array:
+        return jnp.maximum(add_eps(like(b2, u) * u, "decay"), add_eps(abs(g), "gradient"))
+
+    def direction_at(t: jax.Array) -> moments.Binary:
+        c1 = 1 / moments.bias(b1, t) if bias_correction else 1.0
+        return lambda m, u: m * like(c1, m) / add_eps(u, "denominator")
+
+    return moments.two_moments(AdamaxState, b1, b2, state_dtype, next_nu, direction_at)

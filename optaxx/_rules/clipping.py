@@ -1,0 +1,117 @@
+"""Gradient clipping. Put it first in a chain, inside any loss scale."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import checks, masks, norms
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.dtypes import like, widen
+from optaxx._foundations.guard import Guard
+from optaxx._foundations.leaves import Leaves
+from optaxx._foundations.masks import Mask
+from optaxx._foundations.slices import coalesced, is_sparse, map_values, scaled
+from optaxx._foundations.states import ClipState
+from optaxx._rules.stateless import stateless
+
+
+def clip_by_global_norm(
+    max_norm: Scalar, *, mask: Mask = None
+) -> optax.GradientTransformationExtraArgs:
+    """Scales the leaves together to a norm of at most `max_norm` (Pascanu et al., 2013).
+
+    Unlike optax's, the norm is taken in float32 or wider, sparse leaves stay sparse, and
+    `metrics` shows the norm before clipping.
+
+    Args:
+        max_norm: A positive limit. To turn clipping off, leave the link out.
+        mask: The leaves to clip; the others are neither clipped nor counted.
+
+    Raises:
+        ValueError: If `max_norm` is not positive.
+
+    Examples:
+        >>> tx, g = clip_by_global_norm(1.0), jnp.full(4, 200.0, jnp.float16)
+        >>> print(tx.update(g, tx.init(g))[0])
+        [0.5 0.5 0.5 0.5]
+    """
+    max_norm = checks.number("max_norm", max_norm, above=0, below=None)
+    mask = masks.check("mask", mask)
+
+    def init(params: optax.Params) -> ClipState:
+        masks.select("mask", mask, params)
+        return ClipState(jnp.zeros((), jnp.float32))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        leaves = Leaves(updates, params)
+        pairs = list(zip(map(coalesced, leaves), leaves.selected(mask), strict=True))
+        squares = Guard.of(extra).sums_of_squares([g for g, chosen in pairs if chosen])
+        norm = norms.norm(squares)
+        factor = _factor(norm, max_norm)
+        out = (scaled(g, factor if chosen else 1) for g, chosen in pairs)
+        return leaves.replace(out), ClipState(norm.astype(jnp.float32))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def clip_by_norm(max_norm: Scalar) -> optax.GradientTransformationExtraArgs:
+    """Scales each leaf on its own to a norm of at most `max_norm`.
+
+    Args:
+        max_norm: A positive limit.
+
+    Raises:
+        ValueError: If `max_norm` is not positive.
+
+    Examples:
+        >>> tx, g = clip_by_norm(1.0), [jnp.array([0.0, 4.0]), jnp.array([0.5])]
+        >>> print(*tx.update(g, tx.init(g))[0])
+        [0. 1.] [0.5]
+    """
+    max_norm = checks.number("max_norm", max_norm, above=0, below=None)
+
+    def apply(leaves: Leaves, guard: Guard) -> list[Any]:
+        grads = [coalesced(g) for g in leaves]
+        pairs = zip(grads, guard.sums_of_squares(grads), strict=True)
+        return [scaled(g, _factor(jnp.sqrt(square), max_norm)) for g, square in pairs]
+
+    return stateless(apply)
+
+
+def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtraArgs:
+    """Clamps every entry to `[low, high]`.
+
+    A sparse leaf stays sparse when the bounds are Python numbers around 0. Otherwise its
+    idle rows might change too, and it becomes dense.
+
+    Args:
+        low: The lower bound.
+        high: The upper bound.
+
+    Raises:
+        ValueError: If `low` exceeds `high`.
+
+    Examples:
+        >>> tx, g = clip_by_value(-1.0, 2.0), jnp.array([-3.0, 0.5, 3.0])
+        >>> print(tx.update(g, tx.init(g))[0])
+        [-1.   0.5  2. ]
+    """
+    low = checks.number("low", low)
+    high = checks.number("high", high, below=None)
+    known = not isinstance(low, jax.Array) and not isinstance(high, jax.Array)
+    if known and low > high:
+        raise ValueError(f"low must be at most high, got low={low} and high={high}.")
+
+    def clip(g: Any) -> Any:
+        if is_sparse(g) and not (known and low <= 0 <= high):
+            g = map_values(widen, g).to_dense()
+        return map_values(lambda x: x.clip(like(low, x), like(high, x)), coalesced(g))
+
+    return stateless(lambda leaves, _: map(clip, leaves))
+
+
+def _factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:
+    # One scalar to multiply by fuses into the next link; a select of two arrays does not.
+    return jnp.where(norm <= max_norm, 1, max_norm / norm)

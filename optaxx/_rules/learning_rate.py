@@ -1,0 +1,57 @@
+"""The link that turns a direction into an update."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import checks
+from optaxx._foundations.leaves import Leaves
+from optaxx._foundations.slices import scaled
+from optaxx._foundations.states import LearningRateState
+
+
+def scale_by_learning_rate(
+    learning_rate: optax.ScalarOrSchedule,
+) -> optax.GradientTransformationExtraArgs:
+    """Multiplies by minus the rate. It ends a chain.
+
+    Unlike optax's, it keeps sparse updates sparse, does not round the rate to a
+    half-precision leaf's dtype, and shows the rate in `metrics`. The float0 gradient of
+    an integer parameter becomes zeros, which `optax.apply_updates` can add.
+
+    Args:
+        learning_rate: A rate, or a schedule of the number of steps already taken.
+
+    Raises:
+        ValueError: If the rate is negative or not finite.
+
+    Examples:
+        >>> tx, g = scale_by_learning_rate(0.5), jnp.array([2.0, -4.0])
+        >>> print(tx.update(g, tx.init(g))[0])
+        [-1.  2.]
+    """
+    schedule = checks.schedule("learning_rate", learning_rate)
+
+    def init(params: optax.Params) -> LearningRateState:
+        count = jnp.zeros((), jnp.int32)
+        return LearningRateState(count, jnp.array(schedule(count), jnp.float32))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        leaves, rate = Leaves(updates, params), schedule(state.count)
+        updates = addable(leaves.replace(scaled(x, -rate) for x in leaves))
+        count = optax.safe_increment(state.count)
+        return updates, LearningRateState(count, jnp.array(rate, jnp.float32))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def addable(updates: optax.Updates) -> optax.Updates:
+    """Replaces float0 leaves by `False`, the zero that promotes no integer type."""
+
+    def zero(x: Any) -> Any:
+        is_float0 = hasattr(x, "dtype") and x.dtype == jax.dtypes.float0
+        return jnp.zeros(x.shape, bool) if is_float0 else x
+
+    return jax.tree.map(zero, updates)

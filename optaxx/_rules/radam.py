@@ -1,0 +1,90 @@
+"""Rectified Adam."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from optaxx._foundations import checks
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.dtypes import like
+from optaxx._foundations.states import RAdamState
+from optaxx._rules import moments
+
+
+def scale_by_radam(
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    *,
+    threshold: Scalar = 5.0,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """RAdam's direction (Liu et al., 2020). Chain it with a learning rate.
+
+    ```
+    R = 2/(1 - b2) - 1
+    rho = R - 2*t*b2**t / (1 - b2**t)
+    r = sqrt((rho - 4)*(rho - 2)*R / ((R - 4)*(R - 2)*rho))
+    direction = m/(1 - b1**t) * r*sqrt(1 - b2**t) / (sqrt(v) + eps)   if rho > threshold
+                m/(1 - b1**t)                                         otherwise
+    ```
+
+    `m` and `v` are Adam's. This is `torch.optim.RAdam`; optax adds `eps` after bias
+    correction, and its float32 `rho` is far off when `b2` is near 1.
+
+    Args:
+        b1: The first moment's rate, in [0, 1).
+        b2: The second moment's rate, in [0, 1).
+        eps: Added to the denominator.
+        threshold: The `rho` above which steps are adaptive; at least 4.
+        state_dtype: The moments' dtype. bfloat16 is rounded stochastically.
+
+    Raises:
+        ValueError: If an argument is out of range, or is a half-precision array.
+
+    Examples:
+        >>> tx, g = scale_by_radam(), jnp.array([4.0, -8.0])
+        >>> print(tx.update(g, tx.init(g))[0].round(4))
+        [ 4. -8.]
+    """
+    b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
+    eps = checks.epsilon(eps)
+    threshold = checks.number("threshold", threshold, at_least=4)
+
+    def direction_at(t: jax.Array) -> moments.Binary:
+        c1, r = 1 / moments.bias(b1, t), rectifier(b2, t, threshold)
+
+        def direction(m: jax.Array, v: jax.Array) -> jax.Array:
+            adaptive = like(r, v) / (jnp.sqrt(v) + like(eps, v))
+            return m * like(c1, m) * jnp.where(r > 0, adaptive, 1)
+
+        return direction
+
+    next_nu = moments.mean_square(b2)
+    return moments.two_moments(RAdamState, b1, b2, state_dtype, next_nu, direction_at)
+
+
+def rectifier(b2: Scalar, t: jax.Array, threshold: Scalar) -> jax.Array:
+    """`r * sqrt(1 - b2**t)` once `rho` exceeds the threshold, and 0 before."""
+    limit = 2 / (1 - b2) - 1
+    y = -moments.log(b2) / 2
+    # Early on, the textbook rho is a small difference of two large numbers. With
+    # L(y) = coth(y) - 1/y, it equals L(y) + t*(1 - L(t*y)), which is not.
+    early = t * y < 0.1
+    small = jnp.where(early, y, 0)
+    rho = jnp.where(
+        early,
+        _langevin(small) + t * (1 - _langevin(t * small)),
+        limit - 2 * t * jnp.exp(-2 * t * y) / moments.bias(b2, t),
+    )
+    on = rho > threshold
+    rho, limit = jnp.where(on, rho, 5), jnp.where(on, limit, 5)
+    squared = (rho - 4) / (limit - 4) * (rho - 2) / (limit - 2) * limit / rho
+    return jnp.where(on, jnp.sqrt(squared * moments.bias(b2, t)), 0)
+
+
+def _langevin(y: jax.Array) -> jax.Array:
+    """`coth(y) - 1/y` by its series, to float64 accuracy below 0.1."""
+    z = y * y
+    return y * (1 / 3 - z * (1 / 45 - z * (2 / 945 - z * (1 / 4725 - z * 2 / 93555))))

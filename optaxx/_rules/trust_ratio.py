@@ -1,0 +1,92 @@
+"""LAMB's trust ratio."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import checks, cpu, masks, norms
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.leaves import Leaves, by_path
+from optaxx._foundations.masks import Mask
+from optaxx._foundations.slices import coalesced, is_sparse, scaled
+from optaxx._foundations.states import TrustRatioState
+
+
+def scale_by_trust_ratio(
+    *, max_weight_norm: Scalar | None = None, mask: Mask = None
+) -> optax.GradientTransformationExtraArgs:
+    """Gives each leaf's direction the norm of its weights (You et al., 2020).
+
+    ```
+    direction *= min(norm(weights), max_weight_norm) / norm(direction)
+    ```
+
+    The ratio is 1 where either norm is 0. Put it after the rule and any decoupled decay,
+    and before the learning rate. Unlike optax's, its norms do not overflow in float16,
+    and `trust_ratios` reads the ratios of the last step.
+
+    Args:
+        max_weight_norm: A cap on the numerator, as in PopART.
+        mask: The leaves to adapt; all by default.
+
+    Raises:
+        ValueError: If the cap is not positive, or `update` gets no parameters.
+
+    Examples:
+        >>> tx, w = scale_by_trust_ratio(), jnp.array([3.0, 4.0])
+        >>> print(tx.update(jnp.array([0.0, 0.5]), tx.init(w), w)[0])
+        [0. 5.]
+    """
+    cap = max_weight_norm
+    if cap is not None:
+        cap = checks.number("max_weight_norm", cap, above=0, below=None)
+    mask = masks.check("mask", mask)
+
+    def init(params: optax.Params) -> TrustRatioState:
+        leaves = Leaves(params)
+        pairs = zip(leaves.names, leaves.selected(mask), strict=True)
+        ones = {name: jnp.ones((), jnp.float32) for name, chosen in pairs if chosen}
+        return TrustRatioState(by_path(ones))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        leaves = Leaves(updates, params)
+        weights = leaves.weights("scale_by_trust_ratio")
+        out = [scaled(coalesced(x), 1) for x in leaves]
+        chosen = [i for i, flag in enumerate(leaves.selected(mask)) if flag]
+        if not chosen:
+            return leaves.replace(out), state
+        directions, squares = cpu.on_one_cpu(
+            _measure_in_turn, _measure, [out[i] for i in chosen]
+        )
+        weight_squares = norms.sums_of_squares(weights[i] for i in chosen)
+        ratios = dict(state.trust_ratios)
+        for i, x, xx, ww in zip(chosen, directions, squares, weight_squares, strict=True):
+            ratio = _ratio(ww, xx, cap)
+            out[i], ratios[leaves.names[i]] = scaled(x, ratio), ratio.astype(jnp.float32)
+        return leaves.replace(out), TrustRatioState(ratios)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _ratio(weight_square: jax.Array, square: jax.Array, cap: Any) -> jax.Array:
+    top = jnp.sqrt(weight_square)
+    if cap is not None:
+        top = jnp.minimum(top, cap)
+    return jnp.where((top == 0) | (square == 0), 1, top / jnp.sqrt(square))
+
+
+def _measure(directions: list[Any]) -> tuple[list[Any], list[jax.Array]]:
+    return directions, norms.sums_of_squares(directions)
+
+
+def _measure_in_turn(directions: list[Any]) -> tuple[list[Any], list[jax.Array]]:
+    """Like `_measure`, with one large direction in memory at a time."""
+    out, squares, previous = [], [], None
+    for x in directions:
+        large = not is_sparse(x) and x.size >= cpu.SMALL
+        out.append(cpu.after(previous, x) if large and previous is not None else x)
+        squares += norms.sums_of_squares(out[-1:])
+        previous = squares[-1] if large else previous
+    return out, squares

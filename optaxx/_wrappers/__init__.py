@@ -1,0 +1,1 @@
+"""Transformations that wrap another, and the functions that read their state."""

@@ -1,0 +1,139 @@
+"""Dynamic loss scaling, for float16 gradients."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optaxx._foundations import checks, nesting
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.dtypes import widen
+from optaxx._foundations.states import LossScaleState
+from optaxx._wrappers.skipping import guarded_init, guarded_update
+
+
+def dynamic_loss_scale(
+    inner: optax.GradientTransformation | optax.MultiSteps,
+    *,
+    init_scale: Scalar = 2.0**14,
+    growth_interval: int | jax.Array = 250,
+    growth_factor: Scalar = 2.0,
+    backoff_factor: Scalar = 0.5,
+    min_scale: Scalar = 1.0,
+    max_scale: Scalar = 2.0**24,
+) -> optax.GradientTransformationExtraArgs:
+    """Unscales gradients, skips overflows and adapts the scale (Micikevicius et al., 2018).
+
+    Differentiate `scale_loss(loss, opt_state)`, and put this outermost, with every other
+    link in `inner`.
+
+    ```
+    on overflow:                        skip; scale = max(scale*backoff_factor, min_scale)
+    after growth_interval good steps:   scale = min(scale*growth_factor, max_scale)
+    ```
+
+    Steps are skipped as by `skip_nonfinite`. If even `min_scale` overflows, the run has
+    diverged, and `metrics(opt_state)["stuck_steps"]` counts up.
+
+    Args:
+        inner: Any transformation. It gets unscaled gradients in float32 or wider.
+        init_scale: The first scale.
+        growth_interval: The good steps in a row after which the scale grows.
+        growth_factor: At least 1.
+        backoff_factor: In (0, 1].
+        min_scale: The floor.
+        max_scale: The ceiling.
+
+    Raises:
+        ValueError: If an argument is out of range, or `inner` holds another loss scale.
+
+    Examples:
+        >>> tx, w = dynamic_loss_scale(optaxx.sgd(1.0)), jnp.ones(1, jnp.float16)
+        >>> state = tx.init(w)
+        >>> grads = jax.grad(lambda w: scale_loss(w.sum() / 4, state))(w)
+        >>> print(grads.tolist(), tx.update(grads, state, w)[0])
+        [4096.0] [-0.25]
+    """
+    checked = checks.transformation("inner", inner)
+    interval = checks.integer("growth_interval", growth_interval, at_least=1)
+    growth = checks.number("growth_factor", growth_factor, at_least=1)
+    backoff = checks.number("backoff_factor", backoff_factor, above=0, at_most=1)
+    # The reciprocal must be a normal float32 too.
+    first, low, high = (
+        checks.precise(name, value, at_least=2.0**-126, at_most=2.0**126)
+        for name, value in (
+            ("init_scale", init_scale),
+            ("min_scale", min_scale),
+            ("max_scale", max_scale),
+        )
+    )
+    known = all(isinstance(x, float) for x in (first, low, high))
+    if known and not low <= first <= high:
+        raise ValueError(
+            f"init_scale must lie between min_scale={low} and max_scale={high}, "
+            f"got {first}."
+        )
+
+    def init(params: optax.Params) -> LossScaleState:
+        good, stuck = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        scale = jnp.array(first, jnp.float32)
+        return LossScaleState(scale, good, stuck, guarded_init(checked, params))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        scale = state.loss_scale
+        updates, after = guarded_update(
+            checked, updates, state.skip_state, params, extra, unscale=1 / scale
+        )
+        good = jnp.where(after.skipped, 0, state.good_steps + 1)
+        grow = good >= interval
+        stuck = after.skipped & (scale <= jnp.float32(low))
+        scale = jnp.where(grow, jnp.minimum(scale * growth, high), scale)
+        scale = jnp.where(after.skipped, jnp.maximum(scale * backoff, low), scale)
+        return updates, LossScaleState(
+            loss_scale=scale.astype(jnp.float32),
+            good_steps=jnp.where(grow, 0, good),
+            stuck_steps=jnp.where(stuck, optax.safe_increment(state.stuck_steps), 0),
+            skip_state=after,
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def scale_loss(loss: ArrayLike, opt_state: optax.OptState) -> Any:
+    """The loss to differentiate: times the current scale, in float32 or wider.
+
+    With no `dynamic_loss_scale` in the chain it is `loss` itself, so one train step
+    serves every precision.
+
+    Args:
+        loss: The loss.
+        opt_state: The state of the whole optimizer.
+
+    Raises:
+        ValueError: If the loss scale is not outermost, so that something would see scaled
+            gradients or advance on a skipped step.
+
+    Examples:
+        >>> print(scale_loss(0.5, dynamic_loss_scale(optaxx.sgd(1.0)).init(jnp.ones(1))))
+        8192.0
+    """
+    scales = nesting.find(opt_state, LossScaleState)
+    if not scales:
+        return loss
+    found = scales[0]
+    if found.inside(optax.MultiStepsState):
+        problem = "is inside optax.MultiSteps, whose sum one overflow would ruin for good"
+    elif len(scales) > 1 or found.inside(optax.MaskedState):
+        problem = "covers only some of the parameters"
+    elif found.earlier_links():
+        problem = "follows a link that would see scaled gradients"
+    elif found.later_links():
+        problem = "is followed by a link that would act on skipped steps"
+    else:
+        return widen(loss) * found.state.loss_scale
+    raise ValueError(
+        f"dynamic_loss_scale {problem}. Put it outermost: "
+        "dynamic_loss_scale(optax.chain(...))."
+    )

@@ -1,0 +1,52 @@
+"""Every transformation, as a whole optimizer, for the tests that all of them must pass."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+
+import optaxx as ox
+
+
+class Entry(NamedTuple):
+    make: Callable  # From a rate; its other defaults are injected as arrays.
+    rate: float = 0.1
+    copies_weights: bool = False  # Then `init` needs `jax.eval_shape` for abstract weights.
+    lazy: bool = False  # Then a sparse gradient differs from its dense form.
+
+
+def then_rate(*links, lr):
+    return optax.chain(*links, ox.scale_by_learning_rate(lr))
+
+
+TABLE = {
+    "adam": Entry(lambda lr, b1=0.9, b2=0.99, eps=1e-8: ox.adam(lr, b1, b2, eps)),
+    "adamw": Entry(lambda lr, wd=1e-3: ox.adam(lr, weight_decay=wd, mask="kernel|table")),
+    "adam_bfloat16": Entry(lambda lr: ox.adam(lr, state_dtype=jnp.bfloat16)),
+    "adamax": Entry(lambda lr, b2=0.99, eps=1e-8: ox.adamax(lr, b2=b2, eps=eps)),
+    "radam": Entry(lambda lr, b2=0.9: ox.radam(lr, b2=b2)),
+    "lamb": Entry(lambda lr, cap=2.0: ox.lamb(lr, max_weight_norm=cap), 0.02),
+    "sgd": Entry(lambda lr, l1=1e-4, l2=1e-4: ox.sgd(lr, l1_decay=l1, l2_decay=l2)),
+    "momentum": Entry(lambda lr, mu=0.9, damp=0.5: ox.sgd(lr, mu, dampening=damp)),
+    "sparse_momentum": Entry(
+        lambda lr, r=0.5: ox.sparse_momentum(lr, nesterov=True, rescale_grad=r)
+    ),
+    "trust_ratio": Entry(lambda lr: then_rate(ox.scale_by_trust_ratio(), lr=lr), 0.02),
+    "clip_by_global_norm": Entry(
+        lambda lr, c=4.0: then_rate(ox.clip_by_global_norm(c), lr=lr)
+    ),
+    "clip_by_norm": Entry(lambda lr, c=2.0: then_rate(ox.clip_by_norm(c), lr=lr)),
+    "clip_by_value": Entry(lambda lr, c=0.5: then_rate(ox.clip_by_value(-c, c), lr=lr)),
+    "skip_nonfinite": Entry(lambda lr: ox.skip_nonfinite(ox.sgd(lr, 0.5))),
+    "dynamic_loss_scale": Entry(
+        lambda lr, every=3, scale=2.0: ox.dynamic_loss_scale(
+            optax.chain(ox.clip_by_global_norm(1.0), ox.adam(lr)),
+            init_scale=scale,
+            max_scale=4.0,
+            growth_interval=every,
+        )
+    ),
+    "master_weights": Entry(lambda lr: ox.master_weights(ox.adam(lr)), copies_weights=True),
+    "lazy": Entry(lambda lr: ox.lazy(ox.adam(lr)), lazy=True),
+}

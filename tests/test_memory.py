@@ -1,0 +1,80 @@
+"""Compiled temporaries, which decide the speed on CPU and do not depend on noise."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optaxx as ox
+from tests import helpers as h
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or jax.device_count() > 1,
+    reason="needs a lone CPU device",
+)
+TREES = {
+    "matrices": [(512, 2048), (2048, 512), (512,)] * 4,
+    "odd": [(1_000_003,), (1009, 997), (101, 103, 107), (31, 37, 29, 33), (7,)] * 2,
+}
+ADAMW = optax.chain(ox.clip_by_global_norm(1.0), ox.adam(weight_decay=0.01))
+ROWS, WIDTH = 1_000_000, 64
+
+
+def share(tx, shapes, grad_dtype, dtype=jnp.float32):
+    """Temporaries over the model's size in float32."""
+    params, grads = (
+        [jax.ShapeDtypeStruct(s, t) for s in shapes] for t in (dtype, grad_dtype)
+    )
+    used = h.temporaries(h.stepper(tx), params, jax.eval_shape(tx.init, params), grads)
+    return used / (4 * sum(map(math.prod, shapes)))
+
+
+@pytest.mark.parametrize("tree", TREES)
+@pytest.mark.parametrize(
+    ("tx", "dtype", "limit"),
+    [
+        (ADAMW, jnp.float32, 0.05),
+        (ox.adamax(state_dtype=jnp.bfloat16), jnp.float32, 0.05),
+        (ox.dynamic_loss_scale(ADAMW), jnp.float16, 0.05),
+        (ox.skip_nonfinite(ADAMW), jnp.bfloat16, 0.05),
+        (ox.lamb(weight_decay=0.01), jnp.float32, 0.5),
+    ],
+)
+def test_dense_steps(tx, dtype, limit, tree):
+    assert share(tx, TREES[tree], dtype) < limit
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_master_weights(dtype):
+    tx = ox.dynamic_loss_scale(ox.master_weights(ADAMW))
+    assert share(tx, TREES["matrices"], dtype, dtype) < 0.05
+
+
+SPARSE = {
+    "lazy": (ox.lazy(ox.adam()), jnp.float32),
+    "stock": (ox.lazy(optax.adamw(0.1)), jnp.float32),
+    "scaled": (ox.dynamic_loss_scale(ox.lazy(ADAMW)), jnp.float32),
+    "scaled_stock": (ox.dynamic_loss_scale(ox.lazy(optax.adam(0.1))), jnp.float32),
+    "coasting": (ox.dynamic_loss_scale(ox.sparse_momentum(0.1)), jnp.float32),
+    "master_inside": (
+        ox.dynamic_loss_scale(ox.lazy(ox.master_weights(ADAMW))),
+        jnp.float16,
+    ),
+    "master_outside": (
+        ox.dynamic_loss_scale(ox.master_weights(ox.lazy(ADAMW))),
+        jnp.float16,
+    ),
+    "bfloat16": (ox.lazy(ox.master_weights(ADAMW)), jnp.bfloat16),
+    "bfloat16_state": (ox.lazy(ox.adam(state_dtype=jnp.bfloat16)), jnp.float32),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_sparse_steps_have_no_table_sized_temporary(name):
+    tx, dtype = SPARSE[name]
+    table = jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)
+    grads = ox.IndexedSlices(jnp.arange(4096), jnp.ones((4096, WIDTH), dtype), table.shape)
+    used = h.temporaries(h.stepper(tx), table, jax.eval_shape(tx.init, table), grads)
+    assert used < 0.05 * 4 * ROWS * WIDTH
