@@ -10,7 +10,7 @@ crossed a `jit` or a `cond`, is not recognised and takes the slow way.
 """
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ class Guard:
     def __init__(self, skip: jax.Array | None) -> None:
         self.skip = skip
         self._held: Any = weakref.WeakValueDictionary()
+        self._stores: dict[int, tuple[Any, Callable[[Any], Any]]] = {}
         self._squares: dict[int, tuple[Any, jax.Array]] = {}
 
     @classmethod
@@ -41,6 +42,8 @@ class Guard:
 
     def hold(self, old: Any, new: Any) -> Any:
         """The next value of a state leaf, in its own dtype."""
+        if id(old) in self._stores:
+            return self._stores[id(old)][1](new)
         if self.skip is None or new is old or self._held.get((id(old), id(new))) is new:
             return new
         new = jnp.where(self.skip, old, new).astype(jnp.result_type(old))
@@ -50,6 +53,10 @@ class Guard:
         """Like `hold`, for some rows. A select over the whole table would copy it."""
         ids = self.unless_skipped(ids, old.shape[axis])
         return self.vouch(old, rows.put(old, ids, values, axis))
+
+    def redirect(self, old: Any, store: Callable[[Any], Any]) -> None:
+        """Makes `hold(old, new)` return `store(new)`, which must honour a skip."""
+        self._stores[id(old)] = old, store
 
     def vouch(self, old: Any, new: jax.Array) -> jax.Array:
         """Notes that `new` equals `old` if the step is skipped."""

@@ -8,7 +8,7 @@ import optax
 
 from optaxx._foundations import checks, nesting, paths, rows
 from optaxx._foundations.dtypes import widen
-from optaxx._foundations.guard import Guard
+from optaxx._foundations.guard import KEYWORD, Guard
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.slices import IndexedSlices, is_sparse, map_values
 from optaxx._foundations.states import LazyState
@@ -61,26 +61,27 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         old, structure = jax.tree.flatten(state.inner_state)
         owners = _owners(checked, grads, updates if params is None else params, state)
 
-        def block(x: Any, table: IndexedSlices | None) -> Any:
-            return x if table is None else rows.take(x, table.indices, table.axis)
-
+        blocks = {
+            j: _Block(old[j], tables[i], guard) for j, i in enumerate(owners) if i in tables
+        }
         if params is not None:
-            weights = enumerate(grads.weights("lazy"))
-            params = grads.replace((block(w, tables.get(i)) for i, w in weights), params)
+            weights = list(grads.weights("lazy"))
+            for i, g in tables.items():
+                weights[i] = rows.take(weights[i], g.indices, g.axis)
+            params = grads.replace(weights, params)
         out, new = checked.update(
             grads.replace(
                 tables[i].values if i in tables else g for i, g in enumerate(grads)
             ),
             structure.unflatten(
-                block(x, tables.get(i)) for x, i in zip(old, owners, strict=True)
+                blocks[j].rows if j in blocks else x for j, x in enumerate(old)
             ),
             params,
-            **extra,
+            **{**extra, KEYWORD: guard},
         )
-        new = [
-            guard.hold_rows(x, tables[i].indices, y, tables[i].axis) if i in tables else y
-            for x, y, i in zip(old, structure.flatten_up_to(new), owners, strict=True)
-        ]
+        new = structure.flatten_up_to(new)
+        for j, block in blocks.items():
+            new[j] = block.table_with(new[j])
         steps = Leaves(out)
         wide = (map_values(widen, x) for x in steps)
         out = steps.replace(
@@ -89,6 +90,33 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         return out, LazyState(structure.unflatten(new))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+class _Block:
+    """The touched rows of one weight-shaped state.
+
+    A rule that `hold`s its new rows has them written at once, and goes on with rows read
+    back from the table. XLA then needs no buffer for the old rows, which nearly halves the
+    step on CPU.
+    """
+
+    def __init__(self, table: jax.Array, grad: IndexedSlices, guard: Guard) -> None:
+        self._table, self._ids, self._axis = table, grad.indices, grad.axis
+        self._guard = guard
+        self.rows = rows.take(table, self._ids, self._axis)
+        self._known = self.rows, table
+        guard.redirect(self.rows, self._store)
+
+    def table_with(self, new_rows: jax.Array) -> jax.Array:
+        """The whole state, with the touched rows replaced."""
+        if new_rows is self._known[0]:
+            return self._known[1]
+        return self._guard.hold_rows(self._table, self._ids, new_rows, self._axis)
+
+    def _store(self, new_rows: jax.Array) -> jax.Array:
+        table = self.table_with(new_rows)
+        self._known = rows.take(table, self._ids, self._axis), table
+        return self._known[0]
 
 
 def _owners(

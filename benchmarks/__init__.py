@@ -1,0 +1,1 @@
+"""Timings against optax and PyTorch: `python -m benchmarks`."""

@@ -1,0 +1,57 @@
+"""Times optaxx against its peers on JAX's default device, and prints a Markdown table."""
+
+import argparse
+import re
+from importlib.metadata import version
+
+import jax
+import numpy as np
+
+from benchmarks import dense, harness, pytorch, sparse
+
+CASES = dense.CASES | sparse.CASES
+
+
+def row(name: str, case: harness.Case, rounds: int, bandwidth: float) -> str:
+    times = harness.measure(case.contenders, rounds)
+    ours = np.array(times.pop("optaxx"))
+    low, median, high = np.percentile(ours, [25, 50, 75])
+    used = case.contenders["optaxx"].temporaries
+    cells = [
+        name,
+        f"{median * 1e3:,.{0 if median > 0.1 else 1 if median > 0.01 else 2}f}",
+        f"{(high - low) / median:.0%}",
+        "" if used is None else f"{used / case.model_bytes:.1%}",
+        f"{case.floor_bytes / median / bandwidth:.0%}" if case.floor_bytes else "",
+        ", ".join(f"{peer} {np.median(t / ours):.2f}x" for peer, t in times.items()),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "pattern", nargs="?", default="", help="run the matching cases only"
+    )
+    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
+    args = parser.parse_args()
+    names = [name for name in CASES if re.search(args.pattern, name, re.IGNORECASE)]
+    if not names or args.rounds < 1:
+        parser.error(f"need at least one round, and one case of: {'; '.join(CASES)}")
+
+    packages = ["jax", "optax"] + ["torch"] * pytorch.AVAILABLE
+    bandwidth = harness.bandwidth()
+    print(
+        f"{jax.devices()[0].device_kind}, {bandwidth / 1e9:.0f} GB/s;",
+        ", ".join(f"{package} {version(package)}" for package in packages),
+        end="\n\n" if pytorch.AVAILABLE else "; no PyTorch for this device\n\n",
+    )
+    print("| Step | ms | Spread | Temporaries | Bandwidth | Peer's time over ours |")
+    print("|---|--:|--:|--:|--:|---|")
+    for name in names:
+        rounds = 1 if name.startswith("Compile") else args.rounds  # They take minutes.
+        print(row(name, CASES[name](), rounds, bandwidth), flush=True)
+
+
+if __name__ == "__main__":
+    main()

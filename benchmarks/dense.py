@@ -1,0 +1,102 @@
+"""Optimizer steps over a whole model."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optaxx
+from benchmarks import harness, pytorch
+from benchmarks.harness import Case
+
+_LAYER = [(512, 512)] * 4 + [(512, 2048), (2048, 512), (2048,)] + [(512,)] * 9
+TREES = {
+    "transformer": [(16384, 512), *_LAYER * 7],
+    "odd shapes": [(1_000_003,), (1009, 997), (101, 103, 107), (3, 3, 331, 337), (13,)] * 7,
+    "1,000 small leaves": [(31, 37), (37,), (96, 64), (5,)] * 250,
+}
+
+
+def model(tree: str, grad_dtype: Any = jnp.float32) -> tuple[list[Any], list[Any], int]:
+    rng = np.random.default_rng(0)
+    params, grads = (
+        [jnp.asarray(rng.standard_normal(s, np.float32), dtype) for s in TREES[tree]]
+        for dtype in (jnp.float32, grad_dtype)
+    )
+    return params, grads, sum(p.nbytes for p in params)
+
+
+def compare(
+    ours: Any,
+    stock: Any,
+    tree: str = "transformer",
+    dtype: Any = jnp.float32,
+    **torch: bool,
+) -> Case:
+    params, grads, size = model(tree, dtype)
+    contenders = {
+        "optaxx": harness.optimizer(ours, params, [grads]),
+        "optax": harness.optimizer(stock, params, [grads]),
+    }
+    if torch and pytorch.AVAILABLE:
+        wide = optax.tree.cast(grads, jnp.float32)
+        contenders["PyTorch"] = pytorch.adamw(params, wide, **torch)
+    # Read the gradients; read and write the weights and the state.
+    state = jax.eval_shape(ours.init, params)
+    kept = size + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    return Case(contenders, size, sum(g.nbytes for g in grads) + 2 * kept)
+
+
+def stock_loss_scale(inner: Any) -> Any:
+    """The nearest that optax has. The scale is fixed, which is if anything cheaper."""
+    unscale = optax.stateless(
+        lambda grads, _: jax.tree.map(lambda g: g.astype(jnp.float32) / 2**14, grads)
+    )
+    return optax.chain(unscale, optax.apply_if_finite(inner, 100))
+
+
+def compile_time(ours: Any, stock: Any, dtype: Any = jnp.float32) -> Case:
+    params, grads, size = model("1,000 small leaves", dtype)
+
+    def contender(tx: Any) -> harness.Contender:
+        def build() -> None:
+            jax.clear_caches()
+            step = jax.jit(harness.stepper(tx), donate_argnums=(0, 1))
+            step.lower(params, jax.eval_shape(tx.init, params), grads).compile()
+
+        return harness.Contender(build)
+
+    return Case({"optaxx": contender(ours), "optax": contender(stock)}, size)
+
+
+ADAMW = optaxx.adam(weight_decay=0.01), optax.adamw(1e-3, weight_decay=0.01)
+CLIPPED = (
+    optax.chain(optaxx.clip_by_global_norm(1.0), ADAMW[0]),
+    optax.chain(optax.clip_by_global_norm(1.0), ADAMW[1]),
+)
+SCALED = optaxx.dynamic_loss_scale(CLIPPED[0]), stock_loss_scale(CLIPPED[1])
+LAMB = optaxx.lamb(weight_decay=0.01), optax.lamb(1e-3, weight_decay=0.01)
+_scaled = partial(compare, *SCALED, dtype=jnp.float16, clip=True, scaler=True)
+
+CASES = {
+    "Adam": partial(compare, optaxx.adam(), optax.adam(1e-3)),
+    "Adamax": partial(compare, optaxx.adamax(), optax.adamax(1e-3)),
+    "AdamW": partial(compare, *ADAMW, clip=False),
+    "AdamW, bfloat16 state": partial(
+        compare, optaxx.adam(weight_decay=0.01, state_dtype=jnp.bfloat16), ADAMW[1]
+    ),
+    "Clip + AdamW": partial(compare, *CLIPPED, clip=True),
+    "Float16 step": _scaled,
+    "Float16 step, bfloat16 gradients": partial(_scaled, dtype=jnp.bfloat16),
+    "Float16 step, odd shapes": partial(_scaled, tree="odd shapes"),
+    "Float16 step, 1,000 small leaves": partial(_scaled, tree="1,000 small leaves"),
+    "LAMB": partial(compare, *LAMB),
+    "LAMB, odd shapes": partial(compare, *LAMB, tree="odd shapes"),
+    "LAMB, 1,000 small leaves": partial(compare, *LAMB, tree="1,000 small leaves"),
+    "Compile AdamW, 1,000 leaves": partial(compile_time, *ADAMW),
+    "Compile LAMB, 1,000 leaves": partial(compile_time, *LAMB),
+    "Compile float16 step, 1,000 leaves": partial(compile_time, *SCALED, jnp.float16),
+}

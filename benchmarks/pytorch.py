@@ -1,0 +1,71 @@
+"""PyTorch's side of the comparisons, on the kind of device that JAX uses."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.harness import Contender
+
+try:
+    import torch
+except ImportError:
+    torch = None
+
+DEVICE = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
+AVAILABLE = torch is not None and (
+    DEVICE == "cpu" or (DEVICE == "cuda" and torch.cuda.is_available())
+)
+
+
+def tensor(x: Any) -> Any:
+    return torch.tensor(np.asarray(x), device=DEVICE)
+
+
+def contender(step: Callable[[], object]) -> Contender:
+    def run() -> None:
+        step()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    return Contender(run)
+
+
+def adamw(params: Any, grads: Any, *, clip: bool, scaler: bool = False) -> Contender:
+    """Fused AdamW. Gradients are float32, as under autocast."""
+    weights = [tensor(p).requires_grad_() for p in params]
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = tensor(grad).float()
+    fused = torch.optim.AdamW(weights, 1e-3, weight_decay=0.01, fused=True)
+    # Unscaling works in place. A fixed scale of 1 costs the same, and keeps the gradients.
+    scale = torch.amp.GradScaler(DEVICE, 1.0, growth_interval=2**30, enabled=scaler)
+    scale.scale(tensor(0.0))
+
+    def step() -> None:
+        scale.unscale_(fused)
+        if clip:
+            torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        scale.step(fused)
+        scale.update()
+
+    return contender(step)
+
+
+def sparse_adam(table: Any, batches: Sequence[tuple[Any, Any]]) -> Contender:
+    """`SparseAdam` on uncoalesced gradients, as an embedding's backward pass gives them."""
+    weight = tensor(table).requires_grad_()
+    adam = torch.optim.SparseAdam([weight])
+    stream = itertools.cycle(
+        torch.sparse_coo_tensor(
+            tensor(ids)[None], tensor(rows), weight.shape, check_invariants=False
+        )
+        for ids, rows in batches
+    )
+
+    def step() -> None:
+        weight.grad = next(stream)
+        adam.step()
+
+    return contender(step)

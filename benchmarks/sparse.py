@@ -1,0 +1,72 @@
+"""Optimizer steps on 4,096 ids of a table."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optaxx
+from benchmarks import harness, pytorch
+from benchmarks.harness import Case
+
+IDS, WIDTH = 4096, 64
+
+
+def draw_ids(rng: np.random.Generator, rows: int, kind: str = "Zipf") -> np.ndarray:
+    if kind == "uniform":
+        return rng.integers(rows, size=IDS)
+    if kind == "equal":
+        return np.full(IDS, rng.integers(rows))
+    # Zipf with exponent 1.1, its ranks scattered over the table.
+    return rng.zipf(1.1, IDS) % rows * 999_983 % rows
+
+
+def problem(rows: int, kind: str = "Zipf") -> tuple[Any, list[Any], list[Any]]:
+    """A table, and 64 batches as pairs and as slices: too many to stay in cache."""
+    rng = np.random.default_rng(0)
+    pairs = [
+        (draw_ids(rng, rows, kind), rng.standard_normal((IDS, WIDTH), np.float32))
+        for _ in range(64)
+    ]
+    slices = [optaxx.IndexedSlices(*pair, (rows, WIDTH)) for pair in pairs]
+    return jnp.ones((rows, WIDTH)), pairs, slices
+
+
+def lazy_adam(kind: str = "Zipf", *, scaled: bool = False) -> Case:
+    table, pairs, slices = problem(1_000_000, kind)
+    tx, adam = optaxx.lazy(optaxx.adam()), optax.adam(1e-3)
+    dense_step = harness.stepper(adam)
+    contenders = {
+        "optaxx": harness.optimizer(
+            optaxx.dynamic_loss_scale(tx) if scaled else tx, table, slices
+        ),
+        # From the same ids and rows, as a dense backward pass would scatter them.
+        "optax": harness.jitted(
+            lambda p, s, g: dense_step(p, s, g.to_dense()), adam, table, slices
+        ),
+        "optax given the dense gradient": harness.optimizer(
+            adam, table, [slices[0].to_dense()]
+        ),
+    }
+    if pytorch.AVAILABLE and not scaled:
+        contenders["PyTorch"] = pytorch.sparse_adam(table, pairs)
+    return Case(contenders, table.nbytes)
+
+
+def table_size() -> Case:
+    contenders = {}
+    for name, rows in (("optaxx", 3_000_000), ("itself at 300k", 300_000)):
+        table, _, slices = problem(rows)
+        contenders[name] = harness.optimizer(optaxx.lazy(optaxx.adam()), table, slices)
+    return Case(contenders, 3_000_000 * WIDTH * 4)
+
+
+CASES = {
+    "Lazy Adam, Zipf ids": lazy_adam,
+    "Lazy Adam, uniform ids": partial(lazy_adam, "uniform"),
+    "Lazy Adam, equal ids": partial(lazy_adam, "equal"),
+    "Lazy Adam, loss scale": partial(lazy_adam, scaled=True),
+    "Lazy Adam, 3M rows": table_size,
+}

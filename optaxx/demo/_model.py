@@ -1,0 +1,41 @@
+"""Predicts the next byte from hashed n-grams of the last few, computing in float16."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+ROWS, WIDTH, ORDER, HIDDEN = 2**18, 32, 6, 256
+Batch = tuple[np.ndarray, np.ndarray]
+
+
+def batch(data: np.ndarray, positions: np.ndarray) -> Batch:
+    """The table rows of the 1- to `ORDER`-grams before each position, and its byte."""
+    state, ids = np.zeros(len(positions), np.uint64), []
+    for back in range(1, ORDER + 1):
+        byte = data[np.maximum(positions - back, 0)]
+        state = (state + byte + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+        ids.append((state >> np.uint64(32)) % ROWS)
+    return np.stack(ids, axis=1).astype(np.int32), data[positions].astype(np.int32)
+
+
+def init() -> dict[str, Any]:
+    """Float32 weights. The table starts at zero, so an unseen n-gram says nothing."""
+    normal, keys = jax.nn.initializers.lecun_normal(), jax.random.split(jax.random.key(0))
+    layers = {
+        "hidden": normal(keys[0], (ORDER * WIDTH, HIDDEN)),
+        "hidden_bias": jnp.full((1, HIDDEN), 0.01, jnp.float32),
+        "output": normal(keys[1], (HIDDEN, 256)),
+        "output_bias": jnp.zeros((1, 256)),
+    }
+    return {"table": jnp.zeros((ROWS, WIDTH)), "layers": layers}
+
+
+def loss(rows: jax.Array, layers: Any, targets: Any) -> jax.Array:
+    """The mean cross-entropy in nats, given the looked-up rows."""
+    rows, p = optax.tree.cast((rows, layers), jnp.float16)
+    hidden = jax.nn.relu(rows.reshape(len(rows), -1) @ p["hidden"] + p["hidden_bias"])
+    logits = (hidden @ p["output"] + p["output_bias"]).astype(jnp.float32)
+    return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, targets))
