@@ -7,20 +7,21 @@ from importlib.metadata import version
 import jax
 import numpy as np
 
-from benchmarks import dense, harness, pytorch, sparse
+from benchmarks import dense, harness, pytorch, recommender, sparse
 
-CASES = dense.CASES | sparse.CASES
+CASES = dense.CASES | sparse.CASES | recommender.CASES
 
 
 def row(name: str, case: harness.Case, rounds: int, bandwidth: float) -> str:
-    times = harness.measure(case.contenders, rounds)
+    slow = name.startswith("Compile")  # A round takes up to two minutes.
+    times = harness.measure(case.contenders, *((1, 0) if slow else (rounds, 1)))
     ours = np.array(times.pop("optaxx"))
     low, median, high = np.percentile(ours, [25, 50, 75])
     used = case.contenders["optaxx"].temporaries
     cells = [
         name,
         f"{median * 1e3:,.{0 if median > 0.1 else 1 if median > 0.01 else 2}f}",
-        f"{(high - low) / median:.0%}",
+        "" if slow else f"{(high - low) / median:.0%}",
         "" if used is None else f"{used / case.model_bytes:.1%}",
         f"{case.floor_bytes / median / bandwidth:.0%}" if case.floor_bytes else "",
         ", ".join(f"{peer} {np.median(t / ours):.2f}x" for peer, t in times.items()),
@@ -49,8 +50,7 @@ def main() -> None:
     print("| Step | ms | Spread | Temporaries | Bandwidth | Peer's time over ours |")
     print("|---|--:|--:|--:|--:|---|")
     for name in names:
-        rounds = 1 if name.startswith("Compile") else args.rounds  # They take minutes.
-        print(row(name, CASES[name](), rounds, bandwidth), flush=True)
+        print(row(name, CASES[name](), args.rounds, bandwidth), flush=True)
 
 
 if __name__ == "__main__":

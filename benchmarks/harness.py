@@ -51,10 +51,12 @@ def optimizer(tx: Any, params: Any, grads: Sequence[Any]) -> Contender:
     return jitted(stepper(tx), tx, params, grads)
 
 
-def measure(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
+def measure(
+    contenders: dict[str, Contender], rounds: int, warm_up: int = 1
+) -> dict[str, list[float]]:
     """Seconds a step, in each round. A turn lasts at least 0.2 s, and gives its median."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(warm_up + rounds):
         for name, contender in contenders.items():
             time.sleep(0.05)  # Lets the previous contender's threads stop spinning.
             turn: list[float] = []
@@ -63,7 +65,7 @@ def measure(contenders: dict[str, Contender], rounds: int) -> dict[str, list[flo
                 contender.step()
                 turn.append(time.perf_counter() - start)
             times[name].append(statistics.median(turn))
-    return {name: seconds[1:] for name, seconds in times.items()}  # Less the warm-up.
+    return {name: seconds[warm_up:] for name, seconds in times.items()}
 
 
 def bandwidth() -> float:

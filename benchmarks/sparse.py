@@ -34,22 +34,25 @@ def problem(rows: int, kind: str = "Zipf") -> tuple[Any, list[Any], list[Any]]:
     return jnp.ones((rows, WIDTH)), pairs, slices
 
 
-def lazy_adam(kind: str = "Zipf", *, scaled: bool = False) -> Case:
-    table, pairs, slices = problem(1_000_000, kind)
-    tx, adam = optaxx.lazy(optaxx.adam()), optax.adam(1e-3)
-    dense_step = harness.stepper(adam)
-    contenders = {
-        "optaxx": harness.optimizer(
-            optaxx.dynamic_loss_scale(tx) if scaled else tx, table, slices
-        ),
-        # From the same ids and rows, as a dense backward pass would scatter them.
-        "optax": harness.jitted(
-            lambda p, s, g: dense_step(p, s, g.to_dense()), adam, table, slices
-        ),
+def dense_peers(tx: Any, table: Any, slices: list[Any]) -> dict[str, harness.Contender]:
+    """Optax from the same ids and rows, which it must scatter; and with that done for it."""
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        return harness.stepper(tx)(params, state, grads.to_dense())
+
+    return {
+        "optax": harness.jitted(step, tx, table, slices),
         "optax given the dense gradient": harness.optimizer(
-            adam, table, [slices[0].to_dense()]
+            tx, table, [slices[0].to_dense()]
         ),
     }
+
+
+def lazy_adam(kind: str = "Zipf", *, scaled: bool = False) -> Case:
+    table, pairs, slices = problem(1_000_000, kind)
+    tx = optaxx.lazy(optaxx.adam())
+    ours = harness.optimizer(optaxx.dynamic_loss_scale(tx) if scaled else tx, table, slices)
+    contenders = {"optaxx": ours, **dense_peers(optax.adam(1e-3), table, slices)}
     if pytorch.AVAILABLE and not scaled:
         contenders["PyTorch"] = pytorch.sparse_adam(table, pairs)
     return Case(contenders, table.nbytes)
@@ -63,10 +66,26 @@ def table_size() -> Case:
     return Case(contenders, 3_000_000 * WIDTH * 4)
 
 
+def deferred_momentum() -> Case:
+    table, _, slices = problem(1_000_000)
+    tx = optaxx.deferred_momentum(0.01, nesterov=True, l2_decay=1e-4)
+    stock = optax.chain(
+        optax.add_decayed_weights(1e-4), optax.sgd(0.01, 0.9, nesterov=True)
+    )
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        params, state = optaxx.catch_up(params, state, {"table": grads.indices})
+        return harness.stepper(tx)(params, state, {"table": grads})
+
+    ours = harness.jitted(step, tx, {"table": table}, slices)
+    return Case({"optaxx": ours, **dense_peers(stock, table, slices)}, table.nbytes)
+
+
 CASES = {
     "Lazy Adam, Zipf ids": lazy_adam,
     "Lazy Adam, uniform ids": partial(lazy_adam, "uniform"),
     "Lazy Adam, equal ids": partial(lazy_adam, "equal"),
     "Lazy Adam, loss scale": partial(lazy_adam, scaled=True),
     "Lazy Adam, 3M rows": table_size,
+    "Deferred momentum, with catch_up": deferred_momentum,
 }

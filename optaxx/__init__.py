@@ -6,25 +6,30 @@ from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.clipping import clip_by_global_norm, clip_by_norm, clip_by_value
 from optaxx._rules.decay import add_decay
+from optaxx._rules.deferred import deferred_momentum
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.momentum import scale_by_momentum
 from optaxx._rules.radam import scale_by_radam
 from optaxx._rules.schedules import warmup_schedule
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
+from optaxx._wrappers.catch_up import catch_up
 from optaxx._wrappers.lazy import lazy
 from optaxx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
 from optaxx._wrappers.master import master_weights
 from optaxx._wrappers.metrics import metrics, trust_ratios
 from optaxx._wrappers.skipping import skip_nonfinite
+from optaxx._wrappers.sparse_grad import sparse_value_and_grad
 
 __all__ = [
     "IndexedSlices",
     "adam",
     "adamax",
     "add_decay",
+    "catch_up",
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_by_value",
+    "deferred_momentum",
     "dynamic_loss_scale",
     "lamb",
     "lazy",
@@ -41,6 +46,7 @@ __all__ = [
     "sgd",
     "skip_nonfinite",
     "sparse_momentum",
+    "sparse_value_and_grad",
     "trust_ratios",
     "warmup_schedule",
 ]

@@ -48,5 +48,8 @@ TABLE = {
         )
     ),
     "master_weights": Entry(lambda lr: ox.master_weights(ox.adam(lr)), copies_weights=True),
+    "deferred_momentum": Entry(
+        lambda lr, mu=0.9, l2=1e-3: ox.deferred_momentum(lr, mu, nesterov=True, l2_decay=l2)
+    ),
     "lazy": Entry(lambda lr: ox.lazy(ox.adam(lr)), lazy=True),
 }

@@ -103,7 +103,9 @@ def test_initialises_from_shapes(entry, tx):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_sparse_gradient_means_its_dense_form(entry, tx, axis):
     grads = h.sparse_gradients(4, axis)
-    (sparse, _), (dense, _) = (h.run(tx, h.tree(), g) for g in (grads, h.densify(grads)))
+    (sparse, _), (dense, _) = (
+        ox.catch_up(*h.run(tx, h.tree(), g)) for g in (grads, h.densify(grads))
+    )
     if entry.lazy:
         del sparse["table"], dense["table"]
     h.assert_close(sparse, dense)

@@ -2,6 +2,7 @@
 
 import math
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -66,6 +67,10 @@ SPARSE = {
         ox.dynamic_loss_scale(ox.master_weights(ox.lazy(ADAMW))),
         jnp.float16,
     ),
+    "deferred": (
+        ox.dynamic_loss_scale(ox.deferred_momentum(0.1, l2_decay=0.1)),
+        jnp.float32,
+    ),
     "bfloat16": (ox.lazy(ox.master_weights(ADAMW)), jnp.bfloat16),
     "bfloat16_state": (ox.lazy(ox.adam(state_dtype=jnp.bfloat16)), jnp.float32),
 }
@@ -77,4 +82,34 @@ def test_sparse_steps_have_no_table_sized_temporary(name):
     table = jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)
     grads = ox.IndexedSlices(jnp.arange(4096), jnp.ones((4096, WIDTH), dtype), table.shape)
     used = h.temporaries(h.stepper(tx), table, jax.eval_shape(tx.init, table), grads)
+    assert used < 0.05 * 4 * ROWS * WIDTH
+
+
+@pytest.mark.parametrize(
+    ("tx", "dtype", "compute"),
+    [
+        (ox.lazy(ox.adam()), jnp.float32, None),
+        (ox.lazy(ox.adam()), jnp.float32, jnp.bfloat16),
+        (ox.deferred_momentum(0.1, l2_decay=0.1), jnp.float32, None),
+        (
+            ox.dynamic_loss_scale(ox.master_weights(ox.deferred_momentum(0.1))),
+            jnp.float16,
+            None,
+        ),
+    ],
+)
+def test_a_whole_sparse_train_step_has_none_either(tx, dtype, compute):
+    embed = nn.Embed(ROWS, WIDTH, compute)
+
+    @jax.checkpoint
+    def loss(params, ids):
+        return jnp.tanh(embed.apply({"params": params}, ids)).sum()
+
+    def step(params, state, ids):
+        params, state = ox.catch_up(params, state, {"embedding": ids})
+        _, grads = ox.sparse_value_and_grad(loss, "embedding")(params, ids)
+        return h.stepper(tx)(params, state, grads)
+
+    params = {"embedding": jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)}
+    used = h.temporaries(step, params, jax.eval_shape(tx.init, params), jnp.arange(4096))
     assert used < 0.05 * 4 * ROWS * WIDTH

@@ -106,3 +106,13 @@ def by_path(entries: dict[str, jax.Array]) -> Any:
     an empty tree, then takes the whole dict for one non-parameter.
     """
     return entries or jnp.zeros((), jnp.int32)
+
+
+def addable(updates: Any) -> Any:
+    """Replaces float0 leaves by `False`, the zero that promotes no integer type."""
+
+    def zero(x: Any) -> Any:
+        is_float0 = hasattr(x, "dtype") and x.dtype == jax.dtypes.float0
+        return jnp.zeros(x.shape, bool) if is_float0 else x
+
+    return jax.tree.map(zero, updates)

@@ -52,6 +52,11 @@ def named(tree: Any) -> dict[str, Any]:
     return leaves
 
 
+def updated(tree: Any, new: dict[str, Any]) -> Any:
+    """`tree`, boxes and all, with the leaves that `new` names replaced."""
+    return rebox([new.get(name, leaf) for name, leaf in named(tree).items()], tree)
+
+
 def dotted(path: Path) -> str:
     """A path as users write it: `encoder.layers.0.kernel`."""
     return ".".join(path)

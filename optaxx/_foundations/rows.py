@@ -27,18 +27,25 @@ def valid_ids(indices: Any, size: int) -> jax.Array:
     return jnp.asarray(xp.where(valid, ids.astype(np.int32), np.int32(size)))
 
 
-def merge(ids: jax.Array, slices: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """Returns the sorted unique ids, padded, and the sum of the slices of each."""
+def unique(ids: jax.Array, size: int) -> jax.Array:
+    """Returns valid ids sorted and without repeats, padded at the end."""
     if not ids.size:
-        return ids, slices
-    slots = min(ids.size, size)
-    # Sorting the ids alone and searching them is much faster than an argsort on CPU.
+        return ids
     ordered = jnp.sort(ids, stable=False)
     slot = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0)
-    unique = jnp.full_like(ids, size, shape=(slots,)).at[slot].set(ordered, mode="drop")
-    segment = jnp.searchsorted(unique, ids, method="scan_unrolled")
-    segment = jnp.where(ids < size, segment, slots)
-    return unique, jax.ops.segment_sum(slices, segment, slots)
+    padding = jnp.full_like(ids, size, shape=(min(ids.size, size),))
+    return padding.at[slot].set(ordered, mode="drop")
+
+
+def merge(ids: jax.Array, slices: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the `unique` ids, and the sum of the slices of each."""
+    if not ids.size:
+        return ids, slices
+    merged = unique(ids, size)
+    # Sorting the ids alone and searching them is much faster than an argsort on CPU.
+    segment = jnp.searchsorted(merged, ids, method="scan_unrolled")
+    segment = jnp.where(ids < size, segment, len(merged))
+    return merged, jax.ops.segment_sum(slices, segment, len(merged))
 
 
 def take(table: Any, ids: jax.Array, axis: int = 0) -> jax.Array:
@@ -50,7 +57,7 @@ def take(table: Any, ids: jax.Array, axis: int = 0) -> jax.Array:
 
 
 def put(table: Any, ids: jax.Array, values: Any, axis: int = 0) -> jax.Array:
-    """`table` with the slices at `ids`, as `merge` returns them, overwritten."""
+    """`table` with the slices at `ids`, as `unique` returns them, overwritten."""
     table = jnp.asarray(table)
     values = jnp.asarray(values, table.dtype)
 

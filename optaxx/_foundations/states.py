@@ -45,6 +45,15 @@ class LearningRateState(NamedTuple):
     last_rate: jax.Array  # Before the first step, the rate that it will use.
 
 
+class DeferredState(NamedTuple):
+    rate_state: LearningRateState
+    trace: optax.Updates
+    since: Any  # For each row, the step count at which it was current; by path.
+    ring: jax.Array  # See `backlog`.
+    settled_at: jax.Array  # The step count at which every row was.
+    stale_rows: jax.Array  # Rows whose gradient came before their catch-up, in all.
+
+
 class ClipState(NamedTuple):
     grad_norm: jax.Array  # Before clipping.
 

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks
-from optaxx._foundations.leaves import Leaves
+from optaxx._foundations.leaves import Leaves, addable
 from optaxx._foundations.slices import scaled
 from optaxx._foundations.states import LearningRateState
 
@@ -45,13 +44,3 @@ def scale_by_learning_rate(
         return updates, LearningRateState(count, jnp.array(rate, jnp.float32))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def addable(updates: optax.Updates) -> optax.Updates:
-    """Replaces float0 leaves by `False`, the zero that promotes no integer type."""
-
-    def zero(x: Any) -> Any:
-        is_float0 = hasattr(x, "dtype") and x.dtype == jax.dtypes.float0
-        return jnp.zeros(x.shape, bool) if is_float0 else x
-
-    return jax.tree.map(zero, updates)

@@ -21,6 +21,8 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
     | `skipped` | Whether the last step was skipped |
     | `skipped_steps` | How many have been |
     | `stuck_steps` | Overflows in a row at `min_scale`: the run has diverged |
+    | `stale_rows` | Gradient rows so far that missed their `catch_up`; it should stay 0 |
+    | `steps_behind` | Steps since a full `catch_up`; read the weights only at 0 |
 
     Where several links have one, the outermost or first gives it.
 
@@ -72,6 +74,9 @@ def _read(state: Any) -> Iterator[tuple[str, Any]]:
         case states.LearningRateState():
             yield "step", state.count
             yield "learning_rate", state.last_rate
+        case states.DeferredState():
+            yield "stale_rows", state.stale_rows
+            yield "steps_behind", state.rate_state.count - state.settled_at
         case optax.MultiStepsState():
             yield "step", state.gradient_step
         case optax.InjectStatefulHyperparamsState():

@@ -86,3 +86,22 @@ def test_a_trust_ratio_is_that_of_the_touched_rows():
 def test_refuses_state_that_it_cannot_slice(inner, message):
     with pytest.raises(ValueError, match=message):
         h.run(ox.lazy(inner), h.tree(), h.sparse_gradients(1))
+
+
+SPARSE_ADAM = h.cases("torch_sparse_adam")
+
+
+@pytest.mark.parametrize("name", SPARSE_ADAM)
+def test_differs_from_torch_sparse_adam_in_eps_alone(name, x64):
+    case = SPARSE_ADAM[name]
+    lr, b1, b2, eps = case["hyper"].values()
+    shape = np.shape(case["params"]["w"])
+    grads = [
+        {"w": ox.IndexedSlices(s["index"], s["grads"]["w"], shape)} for s in case["steps"]
+    ]
+    adam = optax.inject_hyperparams(ox.adam)(
+        lr, b1, b2, lambda n: eps / (1 - b2 ** (n + 1.0)) ** 0.5
+    )
+    h.replay(ox.lazy(adam), case, "float64", grads)
+    if name == "defaults":  # Here eps is too small to matter.
+        h.replay(ox.lazy(ox.adam()), case, "float32", grads)

@@ -1,0 +1,122 @@
+"""Exact momentum at the cost of a batch."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import backlog, checks, rows
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.dtypes import like, wide_dtype, widen
+from optaxx._foundations.guard import Guard
+from optaxx._foundations.leaves import Leaves, addable, by_path, zeros
+from optaxx._foundations.slices import IndexedSlices, dense, is_sparse
+from optaxx._foundations.states import DeferredState, LearningRateState
+
+
+def deferred_momentum(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: Scalar = 0.9,
+    *,
+    nesterov: bool = False,
+    l2_decay: Scalar = 0.0,
+) -> optax.GradientTransformationExtraArgs:
+    """Dense momentum's result, with an idle row's steps put off until it is next needed.
+
+    ```
+    G = g + l2_decay*weights
+    v = momentum*v + G
+    weights -= learning_rate*v             Nesterov: learning_rate*(G + momentum*v)
+    ```
+
+    Call `catch_up` on the batch's ids before the forward pass, and on everything before
+    reading the weights. A row that was not caught up still gets all its steps, but its
+    gradient was taken at old weights, which `metrics` counts as `stale_rows`.
+
+    Leaves with a dense gradient, or one by columns, get ordinary momentum. This must be the
+    last link of its chain.
+
+    Args:
+        learning_rate: A rate or a schedule.
+        momentum: The velocity's rate, in [0, 1].
+        nesterov: Whether to look one step ahead.
+        l2_decay: L2 regularisation, of every leaf.
+
+    Raises:
+        ValueError: If an argument is out of range, or `update` gets no parameters.
+
+    Examples:
+        >>> tx, w = deferred_momentum(1.0, 0.5), jnp.zeros(3)
+        >>> state = tx.init(w)
+        >>> for row in (2, 0):
+        ...     updates, state = tx.update(IndexedSlices([row], [1.0], w.shape), state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> print(w, optaxx.catch_up(w, state)[0])
+        [-1.  0. -1.] [-1.   0.  -1.5]
+    """
+    schedule = checks.schedule("learning_rate", learning_rate)
+    momentum = checks.precise("momentum", momentum, at_least=0, at_most=1)
+    l2_decay = checks.number("l2_decay", l2_decay, at_least=0)
+
+    def init(params: optax.Params) -> DeferredState:
+        leaves = Leaves(params)
+        count, settled, stale = (jnp.zeros((), jnp.int32) for _ in range(3))
+        pairs = zip(leaves.names, leaves, strict=True)
+        since = {name: jnp.zeros(w.shape[0], jnp.int32) for name, w in pairs if jnp.ndim(w)}
+        dtype = jnp.finfo(jnp.result_type(jnp.float32, *map(wide_dtype, leaves))).dtype
+        rate = LearningRateState(count, jnp.array(schedule(count), jnp.float32))
+        ring = backlog.empty_ring(dtype)
+        return DeferredState(rate, zeros(params), by_path(since), ring, settled, stale)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        grads, guard = Leaves(updates, params), Guard.of(extra)
+        weights, trace = grads.weights("deferred_momentum"), grads.of(state.trace)
+        before = state.rate_state.count
+        count, rate = optax.safe_increment(before), schedule(before)
+
+        def step(w: jax.Array, v: jax.Array, g: Any = 0) -> tuple[jax.Array, jax.Array]:
+            g = g + like(l2_decay, v) * w
+            v = like(momentum, v) * v + g
+            return -like(rate, v) * (g + like(momentum, v) * v if nesterov else v), v
+
+        def late_step(since: jax.Array, w: Any, v: jax.Array, g: jax.Array) -> Any:
+            owed, v = backlog.settle(state.ring, since, widen(w), v)
+            change, v = step(widen(w) + owed, v, g)
+            return owed + change, v
+
+        out, since, stale, defers = [], {}, jnp.zeros((), jnp.int32), False
+        for i, (name, g, w, v) in enumerate(
+            zip(grads.names, grads, weights, trace, strict=True)
+        ):
+            if not jnp.ndim(v):
+                change, new = step(widen(w), v, widen(g))
+                trace[i] = guard.hold(v, new.astype(v.dtype))
+            elif is_sparse(g) and g.axis == 0:
+                ids, old, defers = backlog.due(before, g.shape[0]), state.since[name], True
+                blank = jnp.zeros((len(ids), *g.shape[1:]), g.dtype)
+                g = (g + IndexedSlices(ids, blank, g.shape)).coalesce()
+                ids = g.indices
+                last, w_rows, v_rows = (rows.take(x, ids) for x in (old, w, v))
+                change, new = late_step(last, w_rows, v_rows, g.values)
+                change = g._holding(change)
+                used = g.values.reshape(len(ids), -1).any(axis=1)
+                stale += jnp.sum(used & (last != before), dtype=jnp.int32)
+                trace[i] = guard.hold_rows(v, ids, new, 0)
+                since[name] = guard.hold_rows(old, ids, backlog.stamp(last, count), 0)
+            else:
+                old = state.since[name]
+                change, new = late_step(old, w, v, dense(g, v))
+                trace[i] = guard.hold(v, new.astype(v.dtype))
+                since[name] = jnp.full_like(old, count)
+            out.append(change)
+        return addable(grads.replace(out)), DeferredState(
+            rate_state=LearningRateState(count, jnp.array(rate, jnp.float32)),
+            trace=grads.replace(trace, state.trace),
+            since=since or state.since,
+            ring=backlog.advance(state.ring, count, step),
+            settled_at=state.settled_at if defers else count,
+            stale_rows=state.stale_rows + jnp.minimum(stale, 2**31 - 1 - state.stale_rows),
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
