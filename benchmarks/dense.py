@@ -72,6 +72,32 @@ def compile_time(ours: Any, stock: Any, dtype: Any = jnp.float32) -> Case:
     return Case({"optaxx": contender(ours), "optax": contender(stock)}, size)
 
 
+def deberta() -> Case:
+    """Float16 weights. Optax keeps the fast and slow ones in float32, and casts a copy."""
+    wide, grads, size = model("transformer", jnp.float16)
+    half = optax.tree.cast(wide, jnp.float16)
+    ours = optaxx.recipes.deberta(10**6, fp16=True, lookahead_k=5)
+    rate = optax.warmup_cosine_decay_schedule(0, 5e-5, 10**5, 10**6)
+    chain = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.01)
+    )
+    stock = optax.lookahead(stock_loss_scale(chain), 5, 0.5)
+
+    def init(_: Any) -> Any:
+        master = optax.LookaheadParams(*(jax.tree.map(jnp.copy, wide) for _ in range(2)))
+        return master, stock.init(master)
+
+    def step(_: Any, state: Any, grads: Any) -> Any:
+        master, state = harness.stepper(stock)(*state, grads)
+        return optax.tree.cast(master.fast, jnp.float16), (master, state)
+
+    contenders = {
+        "optaxx": harness.optimizer(ours, half, [grads]),
+        "optax": harness.jitted(step, stock._replace(init=init), half, [grads]),
+    }
+    return Case(contenders, size, size // 2 + 2 * (size // 2 + 4 * size))
+
+
 ADAMW = optaxx.adam(weight_decay=0.01), optax.adamw(1e-3, weight_decay=0.01)
 CLIPPED = (
     optax.chain(optaxx.clip_by_global_norm(1.0), ADAMW[0]),
@@ -96,6 +122,7 @@ CASES = {
     "LAMB": partial(compare, *LAMB),
     "LAMB, odd shapes": partial(compare, *LAMB, tree="odd shapes"),
     "LAMB, 1,000 small leaves": partial(compare, *LAMB, tree="1,000 small leaves"),
+    "DeBERTa recipe, float16, lookahead": deberta,
     "Compile AdamW, 1,000 leaves": partial(compile_time, *ADAMW),
     "Compile LAMB, 1,000 leaves": partial(compile_time, *LAMB),
     "Compile float16 step, 1,000 leaves": partial(compile_time, *SCALED, jnp.float16),

@@ -27,7 +27,8 @@ class Case(NamedTuple):
 def jitted(step: Callable, tx: Any, params: Any, inputs: Sequence[Any]) -> Contender:
     """`step(params, state, input)`, donated, cycling through `inputs`."""
     carry = jax.tree.map(jnp.copy, params), tx.init(params)
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carry, inputs[0]).compile()
+    donating = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
+    compiled = donating.lower(*carry, inputs[0]).compile()
     stream = itertools.cycle(inputs)
 
     def run() -> None:

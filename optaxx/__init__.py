@@ -1,5 +1,6 @@
 """Sparse, half-precision-safe gradient transformations for JAX and optax."""
 
+from optaxx import flags, recipes
 from optaxx._foundations.slices import IndexedSlices
 from optaxx._optimizers import adam, adamax, lamb, radam, sgd, sparse_momentum
 from optaxx._rules.adam import scale_by_adam
@@ -13,7 +14,9 @@ from optaxx._rules.radam import scale_by_radam
 from optaxx._rules.schedules import warmup_schedule
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
 from optaxx._wrappers.catch_up import catch_up
+from optaxx._wrappers.groups import param_groups
 from optaxx._wrappers.lazy import lazy
+from optaxx._wrappers.lookahead import lookahead
 from optaxx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
 from optaxx._wrappers.master import master_weights
 from optaxx._wrappers.metrics import metrics, trust_ratios
@@ -31,11 +34,15 @@ __all__ = [
     "clip_by_value",
     "deferred_momentum",
     "dynamic_loss_scale",
+    "flags",
     "lamb",
     "lazy",
+    "lookahead",
     "master_weights",
     "metrics",
+    "param_groups",
     "radam",
+    "recipes",
     "scale_by_adam",
     "scale_by_adamax",
     "scale_by_learning_rate",

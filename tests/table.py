@@ -13,6 +13,7 @@ class Entry(NamedTuple):
     make: Callable  # From a rate; its other defaults are injected as arrays.
     rate: float = 0.1
     copies_weights: bool = False  # Then `init` needs `jax.eval_shape` for abstract weights.
+    takes_schedule: bool = True
     lazy: bool = False  # Then a sparse gradient differs from its dense form.
 
 
@@ -51,5 +52,27 @@ TABLE = {
     "deferred_momentum": Entry(
         lambda lr, mu=0.9, l2=1e-3: ox.deferred_momentum(lr, mu, nesterov=True, l2_decay=l2)
     ),
+    "lookahead": Entry(
+        lambda lr, k=3, alpha=0.5: ox.lookahead(ox.adam(lr), period=k, alpha=alpha),
+        copies_weights=True,
+    ),
+    "param_groups": Entry(
+        lambda lr, scale=0.5: ox.param_groups(
+            ox.adam, [{"mask": "table", "lr_scale": scale, "b1": 0.8}], learning_rate=lr
+        )
+    ),
+    "deberta": Entry(
+        lambda lr: ox.recipes.deberta(
+            400,
+            learning_rate=lr,
+            warmup_proportion=0,
+            fp16=True,
+            loss_scale=1,
+            lookahead_k=2,
+        ),
+        copies_weights=True,
+        takes_schedule=False,
+    ),
+    "popart": Entry(lambda lr: ox.recipes.popart("lamb", lr=lr, loss_scaling=2.0), 0.02),
     "lazy": Entry(lambda lr: ox.lazy(ox.adam(lr)), lazy=True),
 }

@@ -73,7 +73,7 @@ def test_takes_a_schedule_and_agrees_with_itself_when_injected(entry, tx):
 
     expected, _ = h.run(tx, h.tree(), h.gradients(7))
     injected = optax.inject_hyperparams(entry.make)(entry.rate)
-    for other in (entry.make(schedule), injected):
+    for other in [injected, entry.make(schedule)] if entry.takes_schedule else [injected]:
         h.assert_close(h.run(other, h.tree(), h.gradients(7))[0], expected, 1e-5, 1e-5)
 
 
@@ -113,7 +113,7 @@ def test_a_sparse_gradient_means_its_dense_form(entry, tx, axis):
 
 def test_a_skipped_step_leaves_no_trace(tx):
     params = h.tree()
-    if "loss_scale" in ox.metrics(tx.init(params)):
+    if "stuck_steps" in ox.metrics(tx.init(params)):
         tx, inner = tx, lambda state: state.skip_state.inner_state
     else:
         tx, inner = ox.skip_nonfinite(tx), lambda state: state.inner_state

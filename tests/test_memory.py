@@ -48,8 +48,9 @@ def test_dense_steps(tx, dtype, limit, tree):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-def test_master_weights(dtype):
-    tx = ox.dynamic_loss_scale(ox.master_weights(ADAMW))
+@pytest.mark.parametrize("period", [-1, 5])
+def test_the_deberta_recipe_with_master_weights(dtype, period):
+    tx = ox.recipes.deberta(100, fp16=True, lookahead_k=period)
     assert share(tx, TREES["matrices"], dtype, dtype) < 0.05
 
 

@@ -61,6 +61,33 @@ def test_dense(name, dtype):
         h.assert_state(ours, case["final_state"][theirs], case["tolerance"][dtype]["state"])
 
 
+@dtypes
+@pytest.mark.parametrize("name", ["groups", "groups_global_norm"])
+def test_groups(name, dtype):
+    case = ADAMAX[name]
+    groups = []
+    for group in case["hyper"]["groups"]:
+        own = settings(group)
+        scale = own.pop("learning_rate", 1.0)
+        groups.append({"mask": "|".join(group["params"]), "lr_scale": scale, **own})
+
+    def optimizer(**settings):  # Paddle clips each group on its own.
+        return optax.chain(clip(case["hyper"]), ox.adamax(**settings))
+
+    h.replay(ox.param_groups(optimizer, groups, **settings(case["hyper"])), case, dtype)
+
+
+@dtypes
+def test_per_parameter_settings(dtype):
+    case = ADAMAX["per_param"]
+    own = {"mask": "b", "lr_scale": 0.5, "l2_decay": 0.0, "l1_decay": 0.1}
+    tx = optax.chain(
+        ox.clip_by_global_norm(1.5, mask="^(?!b)"),
+        ox.param_groups(ox.adamax, [own], **settings(case["hyper"])),
+    )
+    h.replay(tx, case, dtype)
+
+
 def test_a_missing_gradient_is_zeros_so_only_the_other_leaf_follows_paddle():
     case = ADAMAX["missing_grad"]
     params = h.arrays(case["params"], "float64")

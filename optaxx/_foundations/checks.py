@@ -92,6 +92,13 @@ def schedule(name: str, value: Any) -> Callable[[Any], Any]:
     return lambda count: constant
 
 
+def boolean(name: str, value: Any) -> bool:
+    """Checks a switch, since the string "false" would be true."""
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     """Checks that `value` is one of `choices`."""
     if not isinstance(value, str) or value not in choices:

@@ -44,11 +44,7 @@ class Leaves:
     def selected(self, mask: masks.Mask, name: str = "mask") -> list[bool]:
         """Whether `mask` selects each leaf."""
         tree = self._tree if self._params is None else self._params
-        flags = self._up_to(
-            jax.tree.structure(tree, is_leaf=paths.is_leaf).unflatten(
-                masks.select(name, mask, tree)
-            )
-        )
+        flags = self._up_to(masks.as_tree(masks.select(name, mask, tree), tree))
         return [flags[i] for i in self._places]
 
     def of(self, other: Any, *, optional: bool = False) -> list[Any]:

@@ -49,6 +49,11 @@ def select(name: str, mask: Mask, tree: Any) -> list[bool]:
     return [is_float(leaf) and _flag(name, flags, path) for path, leaf in leaves]
 
 
+def as_tree(flags: list[Any], tree: Any) -> Any:
+    """Puts one value for each leaf, in the order of `select`, into the shape of `tree`."""
+    return jax.tree.structure(tree, is_leaf=paths.is_leaf).unflatten(flags)
+
+
 def _flag(name: str, flags: dict[paths.Path, Any], path: paths.Path) -> bool:
     for length in range(len(path), -1, -1):
         if path[:length] in flags:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optaxx._foundations import paths
+from optaxx._foundations import paths, states
 
 
 class Found(NamedTuple):
@@ -48,6 +48,22 @@ def refuse(inner_state: Any, kinds: Any, message: str) -> None:
     """Raises if a wrapper has been put around something that it would break."""
     if find(inner_state, kinds):
         raise ValueError(message)
+
+
+def require_every_step(wrapper: str, inner_state: Any) -> None:
+    """For a wrapper that counts steps and follows the weights: raises if any are hidden."""
+    refuse(
+        inner_state,
+        states.SkipState,
+        f"{wrapper} would act on skipped steps. Put skip_nonfinite or dynamic_loss_scale "
+        "outside it.",
+    )
+    refuse(
+        inner_state,
+        states.DeferredState,
+        f"{wrapper} needs every row up to date on every step, so it cannot hold "
+        "deferred_momentum. Use sparse_momentum.",
+    )
 
 
 def _walk(node: Any, around: Any) -> Iterator[Found]:

@@ -38,7 +38,7 @@ def flatten(tree: Any, *, hidden: bool = False) -> list[tuple[Path, Any]]:
         return is_leaf(x) or (hidden and isinstance(x, optax.MaskedNode))
 
     pairs = jax.tree.leaves_with_path(unbox(tree), is_leaf=stop)
-    return [(tuple(map(_word, keys)), leaf) for keys, leaf in pairs]
+    return [(words(keys), leaf) for keys, leaf in pairs]
 
 
 def named(tree: Any) -> dict[str, Any]:
@@ -69,8 +69,9 @@ def preview(names: Any, limit: int = 8) -> str:
     return ", ".join(map(repr, names[:limit])) + more
 
 
-def _word(key: Any) -> str:
-    return jax.tree_util.keystr((key,), simple=True)
+def words(keys: Any) -> Path:
+    """One of JAX's key paths, as plain strings."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
 def _is_box(x: Any) -> bool:

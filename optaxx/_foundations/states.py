@@ -77,6 +77,20 @@ class MasterState(NamedTuple):
     inner_state: optax.OptState
 
 
+class StaticScaleState(NamedTuple):
+    loss_scale: jax.Array
+
+
+class LookaheadState(NamedTuple):
+    phase: jax.Array  # Steps since the last sync.
+    slow: optax.Params  # Unused at phase 0, where the weights themselves are the slow ones.
+    inner_state: optax.OptState
+
+
+class FrozenState(NamedTuple):
+    pass
+
+
 class LazyState(NamedTuple):
     inner_state: optax.OptState
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from optaxx._foundations import checks, nesting
 from optaxx._foundations.checks import Scalar
 from optaxx._foundations.dtypes import widen
-from optaxx._foundations.states import LossScaleState
+from optaxx._foundations.states import LossScaleState, StaticScaleState
 from optaxx._wrappers.skipping import guarded_init, guarded_update
 
 
@@ -119,21 +119,25 @@ def scale_loss(loss: ArrayLike, opt_state: optax.OptState) -> Any:
         >>> print(scale_loss(0.5, dynamic_loss_scale(optaxx.sgd(1.0)).init(jnp.ones(1))))
         8192.0
     """
-    scales = nesting.find(opt_state, LossScaleState)
-    if not scales:
-        return loss
-    found = scales[0]
-    if found.inside(optax.MultiStepsState):
-        problem = "is inside optax.MultiSteps, whose sum one overflow would ruin for good"
-    elif len(scales) > 1 or found.inside(optax.MaskedState):
-        problem = "covers only some of the parameters"
-    elif found.earlier_links():
-        problem = "follows a link that would see scaled gradients"
-    elif found.later_links():
-        problem = "is followed by a link that would act on skipped steps"
-    else:
-        return widen(loss) * found.state.loss_scale
-    raise ValueError(
-        f"dynamic_loss_scale {problem}. Put it outermost: "
-        "dynamic_loss_scale(optax.chain(...))."
-    )
+    scales = nesting.find(opt_state, (LossScaleState, StaticScaleState))
+    for found in scales:
+        if problem := _misplacement(found):
+            raise ValueError(
+                f"The loss scale {problem}. Put it outermost, as in "
+                "dynamic_loss_scale(optax.chain(...))."
+            )
+        loss = widen(loss) * found.state.loss_scale
+    return loss
+
+
+def _misplacement(found: nesting.Found) -> str | None:
+    skips = isinstance(found.state, LossScaleState)
+    if found.inside(optax.MaskedState):
+        return "covers only some of the parameters"
+    if found.earlier_links():
+        return "follows a link that would see scaled gradients"
+    if skips and found.later_links():
+        return "is followed by a link that would act on skipped steps"
+    if skips and found.inside(optax.MultiStepsState):
+        return "is inside optax.MultiSteps, whose sum one overflow would ruin for good"
+    return None

@@ -81,7 +81,10 @@ def master_weights(
 def _follow(step: Any, master: jax.Array, weight: Any, guard: Guard) -> tuple[Any, Any]:
     """Moves the copy by `step`. Returns the weight's update, and the new copy."""
     if not is_sparse(step):
-        master = guard.hold(master, (refreshed(master, weight) + step).astype(master.dtype))
+        # A skipped step refreshes too, as the next would. That frees the old buffer early.
+        current = refreshed(master, weight)
+        moved = guard.unless_skipped(current + step, current).astype(master.dtype)
+        master = guard.vouch(master, moved)
         return master - widen(weight), master
     step = step.coalesce()
     ids, axis = step.indices, step.axis

@@ -65,6 +65,8 @@ def _read(state: Any) -> Iterator[tuple[str, Any]]:
         case states.LossScaleState():
             yield "loss_scale", state.loss_scale
             yield "stuck_steps", state.stuck_steps
+        case states.StaticScaleState():
+            yield "loss_scale", state.loss_scale
         case states.SkipState():
             yield "skipped", state.skipped
             yield "skipped_steps", state.skipped_steps

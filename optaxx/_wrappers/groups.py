@@ -1,0 +1,123 @@
+"""Parameter groups, with inherited settings."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import checks, masks, paths
+from optaxx._foundations.dtypes import is_float, wide_dtype
+from optaxx._foundations.leaves import Leaves, addable
+from optaxx._foundations.slices import IndexedSlices, is_sparse
+from optaxx._foundations.states import FrozenState
+
+_OWN_KEYS = ("mask", "lr_scale", "frozen")
+# The labels are saved with the state. This one sorts first, so `metrics` shows its rate.
+_DEFAULTS = "defaults"
+
+
+def param_groups(
+    optimizer: Callable[..., Any], groups: Sequence[Mapping[str, Any]], **defaults: Any
+) -> optax.GradientTransformationExtraArgs:
+    """One optimizer with different settings for different leaves.
+
+    A leaf belongs to the first group whose mask selects it, and otherwise takes the
+    defaults. A frozen group neither moves nor decays, and has no state. Its gradients still
+    count in a clip outside; to leave them out, give the clip the opposite mask, such as
+    `"^(?!encoder)"`. A clip inside `optimizer` takes each group's norm separately.
+
+    Args:
+        optimizer: A function from settings to a transformation, ours or optax's.
+        groups: Each has a `"mask"`, and either `"frozen": True` or any of `optimizer`'s
+            settings and `"lr_scale"`, which multiplies the rate or schedule.
+        **defaults: The settings that groups inherit. A `mask` here goes to `optimizer`.
+
+    Raises:
+        ValueError: For an unknown key, or in `init` for a group that gets no leaf.
+
+    Examples:
+        >>> groups = [{"mask": "bias", "lr_scale": 0.5}, {"mask": "embed", "frozen": True}]
+        >>> tx = param_groups(optaxx.sgd, groups, learning_rate=1.0)
+        >>> w = {"bias": 1.0, "embed": 1.0, "kernel": 1.0}
+        >>> print(*tx.update(w, tx.init(w))[0].values())
+        -0.5 0.0 -1.0
+    """
+    if not callable(optimizer):
+        raise TypeError("optimizer must be a factory, such as adam rather than adam().")
+    known = inspect.signature(optimizer).parameters
+    _check_keys("defaults", defaults, known, ())
+    transforms = {_DEFAULTS: optimizer(**defaults)}
+    for i, group in enumerate(groups):
+        name = f"groups[{i}]"
+        if not isinstance(group, Mapping) or group.get("mask") is None:
+            raise ValueError(f"{name} must be a mapping with a 'mask', got {group!r}.")
+        masks.check(f"{name}['mask']", group["mask"])
+        _check_keys(name, group, known, _OWN_KEYS)
+        if not group.get("frozen"):
+            transforms[f"group{i}"] = optimizer(**_settings(name, group, defaults, known))
+        elif unused := sorted(group.keys() - {"mask", "frozen"}):
+            raise ValueError(f"{name} is frozen, so {paths.preview(unused)} has no effect.")
+        else:
+            transforms[f"group{i}"] = _frozen()
+    transforms = {k: checks.transformation("optimizer()", v) for k, v in transforms.items()}
+
+    def partition(tree: Any) -> optax.GradientTransformationExtraArgs:
+        leaves, structure = jax.tree.flatten(tree, is_leaf=paths.is_leaf)
+        labels = [None if x is None else _DEFAULTS for x in leaves]
+        for i, group in enumerate(groups):
+            chosen = masks.select(f"groups[{i}]['mask']", group["mask"], tree)
+            for j, x in enumerate(leaves):
+                if chosen[j] and is_float(x) and labels[j] == _DEFAULTS:
+                    labels[j] = f"group{i}"
+            if f"group{i}" not in labels and any(map(is_float, leaves)):
+                raise ValueError(
+                    f"groups[{i}] gets no leaf that an earlier one did not take."
+                )
+        return optax.partition(transforms, lambda _: structure.unflatten(labels))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        Leaves(updates, params)  # Checks the trees, and names what does not fit.
+        tx = partition(updates if params is None else params)
+        out, state = tx.update(updates, state, params, **extra)
+        return addable(out), state
+
+    return optax.GradientTransformationExtraArgs(lambda p: partition(p).init(p), update)
+
+
+def _check_keys(name: str, settings: Any, known: Any, own: Sequence[str]) -> None:
+    if any(p.kind is p.VAR_KEYWORD for p in known.values()):
+        return  # The factory will judge them.
+    if unknown := [key for key in settings if key not in known and key not in own]:
+        raise ValueError(
+            f"{name} has the unknown key {paths.preview(unknown)}. "
+            f"The keys are {list(dict.fromkeys([*own, *known]))}."
+        )
+
+
+def _settings(name: str, group: Any, defaults: Any, known: Any) -> dict[str, Any]:
+    settings = {**defaults, **{k: v for k, v in group.items() if k not in _OWN_KEYS}}
+    if "lr_scale" in group:
+        scale = checks.number(f"{name}['lr_scale']", group["lr_scale"], at_least=0)
+        built_in = getattr(known.get("learning_rate"), "default", None)
+        rate = settings.get("learning_rate", built_in)
+        if rate is None or rate is inspect.Parameter.empty:
+            raise ValueError(f"{name} has an lr_scale, but there is no learning_rate.")
+        scaled = (lambda count: scale * rate(count)) if callable(rate) else scale * rate
+        settings["learning_rate"] = scaled
+    return settings
+
+
+def _frozen() -> optax.GradientTransformation:
+    def zero(g: Any) -> Any:
+        if is_sparse(g):
+            return IndexedSlices([], jnp.zeros(0, wide_dtype(g)), g.shape, g.axis)
+        return jnp.zeros_like(g, wide_dtype(g))
+
+    def update(updates: Any, state: Any, params: Any = None) -> Any:
+        leaves = Leaves(updates)
+        return leaves.replace(map(zero, leaves)), state
+
+    return optax.GradientTransformation(lambda _: FrozenState(), update)

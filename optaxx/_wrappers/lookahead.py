@@ -1,0 +1,75 @@
+"""Lookahead over ordinary parameter trees."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import checks, nesting, states
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.copies import wide_copy
+from optaxx._foundations.dtypes import like, widen
+from optaxx._foundations.guard import Guard
+from optaxx._foundations.leaves import Leaves, per_weight
+from optaxx._foundations.slices import dense
+
+
+def lookahead(
+    inner: optax.GradientTransformation | optax.MultiSteps,
+    *,
+    period: int | jax.Array = 5,
+    alpha: Scalar = 0.5,
+) -> optax.GradientTransformationExtraArgs:
+    """Every `period` steps, keeps only `alpha` of the distance just travelled.
+
+    ```
+    slow += alpha * (weights - slow);  weights = slow
+    ```
+
+    From Zhang et al., 2019. Unlike `optax.lookahead`, it leaves the parameters a plain
+    tree. Each period starts from the weights as they are, so loading them after `init` is
+    safe. It assumes that its updates are applied unchanged: put it inside
+    `master_weights`, `optax.MultiSteps` and the overflow check. A sync can move any row, so
+    sparse updates come out dense.
+
+    Args:
+        inner: A whole optimizer, learning rate included.
+        period: The steps between syncs.
+        alpha: In [0, 1].
+
+    Raises:
+        ValueError: If an argument is out of range, or `inner` holds an overflow check or
+            `deferred_momentum`.
+
+    Examples:
+        >>> tx, w = lookahead(optax.sgd(1.0), period=1, alpha=0.25), jnp.zeros(2)
+        >>> print(tx.update(jnp.array([4.0, -8.0]), tx.init(w), w)[0])
+        [-1.  2.]
+    """
+    checked = checks.transformation("inner", inner)
+    period = checks.integer("period", period, at_least=1)
+    alpha = checks.number("alpha", alpha, at_least=0, at_most=1)
+
+    def init(params: optax.Params) -> states.LookaheadState:
+        inner_state = checked.init(params)
+        nesting.require_every_step("lookahead", inner_state)
+        slow = per_weight(wide_copy, params)
+        return states.LookaheadState(jnp.zeros((), jnp.int32), slow, inner_state)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        out, inner_state = checked.update(updates, state.inner_state, params, **extra)
+        steps, guard = Leaves(out, params), Guard.of(extra)
+        first, sync = state.phase == 0, state.phase + 1 >= period
+        weights, slows, moves = steps.weights("lookahead"), steps.of(state.slow), []
+        for i, (step, weight, old) in enumerate(zip(steps, weights, slows, strict=True)):
+            step, weight = dense(step, old), widen(weight)
+            # Not written at the sync, which would make XLA store the step for two readers.
+            slow = slows[i] = guard.hold(old, jnp.where(first, weight, old))
+            keep = like(jnp.where(sync, alpha, 1.0), slow)
+            moves.append(keep * step + (1 - keep) * (slow - weight))
+        phase = jnp.where(sync, 0, state.phase + 1)
+        slow = steps.replace(slows, state.slow)
+        return steps.replace(moves), states.LookaheadState(phase, slow, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,88 @@
+"""DeBERTa's optimizer flags."""
+
+import argparse
+import inspect
+from typing import Any
+
+import optax
+
+from optaxx._foundations import masks
+from optaxx.flags import _parsing
+from optaxx.flags._parsing import Args, Flag, boolean, one_of, real, whole
+from optaxx.recipes import _deberta, _deberta_schedules
+
+
+def _warmup(value: Any) -> float:
+    number = real()(value)
+    return number if number == -1 else real(at_least=0)(value)
+
+
+def _pattern(value: Any) -> Any:
+    return masks.check("the value", "|".join(value) if isinstance(value, list) else value)
+
+
+_SCHEDULES = _deberta_schedules.NAMES
+_READERS = {
+    "learning_rate": (real(at_least=0), "the peak rate"),
+    "adam_beta1": (real(at_least=0, below=1), "the first moment's rate"),
+    "adam_beta2": (real(at_least=0, below=1), "the second moment's rate"),
+    "epsilon": (real(at_least=0), "added to the denominator"),
+    "weight_decay": (real(), "decoupled decay"),
+    "max_grad_norm": (real(below=None), "the limit of the global norm; 0 for none"),
+    "opt_type": (one_of(_deberta.OPT_TYPES), "adam or admax"),
+    "with_radam": (boolean, "rectify the rate as RAdam does"),
+    "lr_schedule": (one_of(_SCHEDULES), ", ".join(_SCHEDULES)),
+    "warmup_proportion": (_warmup, "a share of the run, or from 1 up a number of steps"),
+    "lr_schedule_ends": (real(at_least=0), "the last rate, as a share of the peak"),
+    "fp16": (boolean, "scale the loss and keep master weights"),
+    "loss_scale": (real(above=0), "the first loss scale"),
+    "scale_steps": (whole(0), "the scale doubles after more good steps than this"),
+    "lookahead_k": (whole(), "lookahead's period; -1 for none"),
+    "lookahead_alpha": (real(at_least=0, at_most=1), "the share of a period that is kept"),
+    "no_decay": (
+        _pattern,
+        "a pattern for the paths that do not decay, if not biases and norms",
+    ),
+}
+_DEFAULTS = inspect.signature(_deberta.deberta).parameters
+_FLAGS = {k: Flag(read, _DEFAULTS[k].default, text) for k, (read, text) in _READERS.items()}
+
+
+def add_optimizer_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds DeBERTa's sixteen optimizer flags, and `--no_decay`. See `recipes.deberta`.
+
+    Hyphens may stand for underscores. A boolean flag alone means true, and takes `true`,
+    `yes`, `on`, `1` and their opposites in any letter case.
+
+    Args:
+        parser: Your own parser.
+
+    Examples:
+        >>> add_optimizer_arguments(parser := argparse.ArgumentParser())
+        >>> args = parser.parse_args("--fp16 True --opt_type admax --lookahead_k -1".split())
+        >>> args.fp16, args.learning_rate
+        (True, 5e-05)
+    """
+    _parsing.add(parser, "optimizer", _FLAGS)
+
+
+def optimizer_from_args(
+    args: Args, total_steps: int, *, accumulation_steps: int = 1
+) -> optax.GradientTransformationExtraArgs:
+    """Builds `recipes.deberta` from parsed arguments or a config.
+
+    Args:
+        args: A namespace, or a mapping whose values may be strings. Missing and `None`
+            values take their defaults. Other keys are ignored, with a warning for one that
+            looks like a misspelt flag.
+        total_steps: The updates in the run.
+        accumulation_steps: Average this many calls' gradients into one update.
+
+    Raises:
+        ValueError: For a bad value, naming its key.
+
+    Examples:
+        >>> tx = optimizer_from_args({"learning_rate": "5e-5", "fp16": "yes"}, 1000)
+    """
+    settings = _parsing.read(args, _FLAGS)
+    return _deberta.deberta(total_steps, accumulation_steps=accumulation_steps, **settings)

@@ -1,0 +1,98 @@
+"""Flags as data, read alike from a command line and from a config file."""
+
+import argparse
+import difflib
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from optaxx._foundations import checks
+
+Args = argparse.Namespace | Mapping[str, Any]
+
+
+class Flag(NamedTuple):
+    convert: Callable[[Any], Any]  # Raises ValueError or TypeError.
+    default: Any
+    help: str
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word in ("true", "t", "yes", "y", "on", "1"):
+        return True
+    if word in ("false", "f", "no", "n", "off", "0"):
+        return False
+    raise ValueError(f"the value must be true or false, got {value!r}.")
+
+
+def real(**bounds: Any) -> Callable[[Any], float]:
+    return lambda value: checks.number("the value", _float(value), **bounds)
+
+
+def whole(at_least: int = -(2**31)) -> Callable[[Any], int]:
+    return lambda value: checks.integer("the value", _float(value), at_least=at_least)
+
+
+def one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
+    return lambda value: checks.choice("the value", str(value).strip().lower(), choices)
+
+
+def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Flag]) -> None:
+    """Adds each flag as it is spelt, and with hyphens and underscores throughout."""
+    group = parser.add_argument_group(title)
+    for name, flag in flags.items():
+        spellings = dict.fromkeys([name, name.replace("_", "-"), name.replace("-", "_")])
+        bare: dict[str, Any] = (
+            {"nargs": "?", "const": True} if flag.convert is boolean else {}
+        )
+        group.add_argument(
+            *(f"--{spelling}" for spelling in spellings),
+            type=_for_argparse(flag.convert),
+            default=flag.default,
+            metavar="BOOL" if bare else "X",
+            help=flag.help + ("" if flag.default is None else " (default: %(default)s)"),
+            **bare,
+        )
+
+
+def read(args: Args, flags: dict[str, Flag]) -> dict[str, Any]:
+    """Every flag's value, under its name with underscores. Other keys are the caller's."""
+    given: dict[str, Any] = {}
+    for key, value in (args if isinstance(args, Mapping) else vars(args)).items():
+        name = str(key).strip().lstrip("-").replace("-", "_").lower()
+        if given.setdefault(name, value) is not value and given[name] != value:
+            raise ValueError(f"{name} is given twice: as {given[name]!r} and {value!r}.")
+    values = {}
+    for name, flag in flags.items():
+        name = name.replace("-", "_")
+        try:
+            values[name] = (
+                flag.default if given.get(name) is None else flag.convert(given[name])
+            )
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name}: {error}") from None
+    if isinstance(args, Mapping):  # No parser has vetted its keys.
+        for key in sorted(given.keys() - values.keys()):
+            for name in difflib.get_close_matches(
+                key, values.keys() - given.keys(), 1, 0.85
+            ):
+                warnings.warn(f"Ignoring {key!r}. Did you mean {name!r}?", stacklevel=3)
+    return values
+
+
+def _float(value: Any) -> Any:
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value  # The check that follows says that it is no number.
+
+
+def _for_argparse(convert: Callable[[Any], Any]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            return convert(text)
+        except (TypeError, ValueError) as error:
+            raise argparse.ArgumentTypeError(error) from None
+
+    return parse

@@ -1,0 +1,181 @@
+"""DeBERTa's optimizer."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import checks, masks, paths
+from optaxx._foundations.masks import Mask
+from optaxx._rules.adam import scale_by_adam
+from optaxx._rules.adamax import scale_by_adamax
+from optaxx._rules.clipping import clip_by_global_norm
+from optaxx._rules.decay import add_decay
+from optaxx._rules.learning_rate import scale_by_learning_rate
+from optaxx._rules.moments import bias
+from optaxx._rules.radam import rectifier
+from optaxx._wrappers.lookahead import lookahead
+from optaxx._wrappers.loss_scale import dynamic_loss_scale
+from optaxx._wrappers.master import master_weights
+from optaxx._wrappers.skipping import skip_nonfinite
+from optaxx.recipes._deberta_schedules import multiplier
+
+OPT_TYPES = ("adam", "admax", "adamax")
+_NO_DECAY = r"bias|LayerNorm.weight|(^|\.)scale$"
+
+
+def deberta(
+    total_steps: int,
+    *,
+    learning_rate: float = 5e-5,
+    adam_beta1: float = 0.9,
+    adam_beta2: float = 0.999,
+    epsilon: float = 1e-6,
+    weight_decay: float = 0.01,
+    max_grad_norm: float = 1.0,
+    opt_type: str = "adam",
+    with_radam: bool = False,
+    lr_schedule: str = "warmup_linear",
+    warmup_proportion: float = 0.1,
+    lr_schedule_ends: float = 0.0,
+    fp16: bool = False,
+    loss_scale: float = 16384.0,
+    scale_steps: int = 250,
+    lookahead_k: int = -1,
+    lookahead_alpha: float = 0.5,
+    no_decay: Mask = None,
+    accumulation_steps: int = 1,
+) -> optax.GradientTransformationExtraArgs:
+    """The optimizer of DeBERTa 0.1.13 (He et al., 2021), with keywords named as its flags.
+
+    It clips, takes an Adam or Adamax step without bias correction, decays, and looks ahead.
+    Non-finite steps are skipped. Differentiate `scale_loss(loss, opt_state)`.
+
+    Args:
+        total_steps: The updates in the run. The last rate is held after them; at most 0
+            means a constant rate.
+        learning_rate: The peak rate.
+        adam_beta1: The first moment's rate.
+        adam_beta2: The second moment's rate.
+        epsilon: Added to the denominator.
+        weight_decay: Decoupled decay; at most 0 means none.
+        max_grad_norm: The limit of the global norm; at most 0 means none.
+        opt_type: `"adam"`, or `"admax"` (also spelt `"adamax"`).
+        with_radam: Multiply the rate by RAdam's factor, which is 0 for the first steps.
+        lr_schedule: `"warmup_"` and one of `linear`, `linear_shift`, `cosine`,
+            `linear_cosine`, `cyclic_linear_cosine` and `constant`.
+        warmup_proportion: A share of `total_steps`, or from 1 up a number of steps.
+        lr_schedule_ends: The last rate, as a share of `learning_rate`.
+        fp16: Scale the loss, and keep master copies of half-precision weights.
+        loss_scale: The first loss scale.
+        scale_steps: The scale doubles after more than this many good steps.
+        lookahead_k: Lookahead's period; at most 0 means none.
+        lookahead_alpha: The share of each period's progress that is kept.
+        no_decay: A mask of the leaves that do not decay, in place of biases and norm scales.
+        accumulation_steps: Average this many calls' gradients into one update.
+
+    Raises:
+        ValueError: If an argument is out of range.
+
+    Examples:
+        >>> tx = deberta(1000, fp16=True, opt_type="admax", lookahead_k=5)
+        >>> print(optaxx.metrics(tx.init({"kernel": jnp.ones(2, jnp.float16)}))["loss_scale"])
+        16384.0
+    """
+    total = checks.integer("total_steps", total_steps, at_least=-(2**31))
+    peak = checks.number("learning_rate", learning_rate, at_least=0)
+    b1 = checks.decay_rate("adam_beta1", adam_beta1)
+    b2 = checks.decay_rate("adam_beta2", adam_beta2)
+    eps = checks.number("epsilon", epsilon, at_least=0)
+    decay = max(checks.number("weight_decay", weight_decay), 0)
+    limit = checks.number("max_grad_norm", max_grad_norm, below=None)
+    period = checks.integer("lookahead_k", lookahead_k, at_least=-(2**31))
+    alpha = checks.number("lookahead_alpha", lookahead_alpha, at_least=0, at_most=1)
+    first_scale = checks.number(
+        "loss_scale", loss_scale, at_least=2.0**-126, at_most=2.0**126
+    )
+    patience = checks.integer("scale_steps", scale_steps, at_least=0)
+    calls = checks.integer("accumulation_steps", accumulation_steps, at_least=1)
+    rectify, fp16 = checks.boolean("with_radam", with_radam), checks.boolean("fp16", fp16)
+    share = multiplier(
+        lr_schedule,
+        total,
+        checks.number("warmup_proportion", warmup_proportion),
+        checks.number("lr_schedule_ends", lr_schedule_ends, at_least=0),
+    )
+
+    def rate(count: Any) -> Any:
+        t = count.astype(float) + 1
+        return peak * share(count) * (rectifier(b2, t, 4) / bias(b1, t) if rectify else 1)
+
+    if checks.choice("opt_type", str(opt_type).lower(), OPT_TYPES) == "adam":
+        rule = scale_by_adam(b1, b2, eps, bias_correction=False)
+    else:
+        rule = scale_by_adamax(
+            b1, b2, eps, eps_placement="denominator", bias_correction=False
+        )
+    tx: Any = optax.chain(
+        clip_by_global_norm(limit) if limit > 0 else optax.identity(),
+        rule,
+        add_decay(decay, mask=_decay_mask(masks.check("no_decay", no_decay))),
+        scale_by_learning_rate(rate),
+    )
+    if period > 0:
+        tx = lookahead(tx, period=period, alpha=alpha)
+    if calls > 1:
+        tx = optax.MultiSteps(tx, calls)
+    if not fp16:
+        return skip_nonfinite(tx)
+    return _loss_scale(master_weights(tx), first_scale, (patience + 1) * calls)
+
+
+def _loss_scale(
+    inner: Any, first: float, interval: int
+) -> optax.GradientTransformationExtraArgs:
+    """The original's scaler: no ceiling, any first scale, and a first step that is not counted."""
+    tx = dynamic_loss_scale(
+        inner, growth_interval=min(interval, 2**31 - 1), max_scale=2.0**126
+    )
+
+    def init(params: optax.Params) -> Any:
+        state: Any = tx.init(params)
+        return state._replace(loss_scale=jnp.float32(first), good_steps=jnp.int32(-1))
+
+    return optax.GradientTransformationExtraArgs(init, tx.update)
+
+
+def _decay_mask(no_decay: Mask) -> Mask:
+    def decays(params: Any) -> Any:
+        if no_decay is None:
+            exempt = _exempt(params)
+        else:
+            exempt = masks.select("no_decay", no_decay, params)
+        return masks.as_tree([not flag for flag in exempt], params)
+
+    return decays
+
+
+def _exempt(params: Any) -> list[bool]:
+    """Biases and norm scales: by the original's patterns, and as Flax and Equinox name them.
+
+    Equinox calls a norm's scale `weight`. It is told by its layer's class, because the
+    original does decay a dict's `layer_norm.weight`.
+    """
+    norms = tuple(
+        paths.words(keys)
+        for keys, node in jax.tree.leaves_with_path(params, is_leaf=_is_equinox_norm)
+        if _is_equinox_norm(node)
+    )
+    return [
+        path[:-1] in norms or bool(re.search(_NO_DECAY, paths.dotted(path)))
+        for path, _ in paths.flatten(params)
+    ]
+
+
+def _is_equinox_norm(node: Any) -> bool:
+    return any(
+        base.__module__.startswith("equinox.nn.") and base.__name__.endswith("Norm")
+        for base in type(node).__mro__
+    )

@@ -1,0 +1,116 @@
+"""PopART's optimizers, and the ones that PaddlePaddle's IPU bridge builds from them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import checks
+from optaxx._foundations.states import StaticScaleState
+from optaxx._rules.adam import scale_by_adam
+from optaxx._rules.adamax import scale_by_adamax
+from optaxx._rules.decay import add_decay
+from optaxx._rules.learning_rate import scale_by_learning_rate
+from optaxx._rules.momentum import scale_by_momentum
+from optaxx._rules.stateless import scale
+from optaxx._rules.trust_ratio import scale_by_trust_ratio
+
+_MODES = ("SGD", "Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias")
+_COMMON = {"lr": 0.1, "weight_decay": 0.0, "loss_scaling": 1.0}
+_SGD = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "velocity_scaling": 1.0}
+_ADAM = {
+    "weight_decay_mode": "Decay",
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-6,
+    "max_weight_norm": 10.0,
+}
+
+
+def popart(mode: str, **settings: Any) -> optax.GradientTransformationExtraArgs:
+    """An optimizer of PopART 3.4.0. Its formulas were read from the source, and not run.
+
+    `"sgd"`, `"adam"` and `"lamb"` are what PaddlePaddle's IPU bridge builds.
+
+    | Mode | Settings and their defaults |
+    |---|---|
+    | all | `lr=0.1` (or a schedule), `weight_decay=0`, `loss_scaling=1` |
+    | SGD | `momentum=0`, `dampening=0`, `nesterov=False`, `velocity_scaling=1` |
+    | the others | `beta1=0.9`, `beta2=0.999`, `eps=1e-6`, `max_weight_norm=10` |
+    | | `weight_decay_mode="Decay"` (decoupled) or `"L2Regularization"` |
+
+    Gradients are those of the loss times `loss_scaling`, which `scale_loss` gives. A
+    `max_weight_norm` of 0 turns LAMB into Adam.
+
+    Args:
+        mode: SGD, Adam, AdamNoBias, AdaMax, Lamb or LambNoBias, in any letter case.
+        **settings: See the table.
+
+    Raises:
+        ValueError: For an unknown mode or setting, or one out of range.
+
+    Examples:
+        >>> tx, w = popart("lamb", lr=0.5), jnp.array([100.0])
+        >>> print(tx.update(w, tx.init(w), w)[0])
+        [-5.]
+    """
+    mode = _any_case("mode", mode, _MODES)
+    defaults = _COMMON | (_SGD if mode == "SGD" else _ADAM)
+    for key in settings:
+        checks.choice(f"A setting of mode {mode!r}", key, defaults)
+    s = defaults | settings
+    rate = checks.schedule("lr", s.pop("lr"))
+    decay = add_decay(checks.number("weight_decay", s.pop("weight_decay"), at_least=0))
+    unscale = _static_loss_scale(
+        checks.number("loss_scaling", s.pop("loss_scaling"), above=0)
+    )
+    links = _sgd(decay, **s) if mode == "SGD" else _adam(mode, decay, **s)
+    return optax.chain(unscale, *links, scale_by_learning_rate(rate))
+
+
+def _sgd(
+    decay: Any, momentum: float, dampening: float, nesterov: bool, velocity_scaling: float
+) -> list[Any]:
+    factor = checks.number("velocity_scaling", velocity_scaling, above=0)
+    rule = scale_by_momentum(momentum, nesterov=nesterov, dampening=dampening)
+    if checks.is_zero(momentum):  # No velocity to keep, but dampening still applies.
+        rule = scale(1 - dampening)
+    return [decay, scale(factor), rule, scale(1 / factor)]
+
+
+def _adam(
+    mode: str,
+    decay: Any,
+    weight_decay_mode: str,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    max_weight_norm: float,
+) -> list[Any]:
+    b1, b2 = checks.decay_rate("beta1", beta1), checks.decay_rate("beta2", beta2)
+    eps = checks.number("eps", eps, above=0)
+    cap = checks.number("max_weight_norm", max_weight_norm, at_least=0, below=None)
+    if mode == "AdaMax":
+        rule = scale_by_adamax(b1, b2, eps, eps_placement="denominator")
+    else:
+        rule = scale_by_adam(b1, b2, eps, bias_correction="NoBias" not in mode)
+    how = _any_case("weight_decay_mode", weight_decay_mode, ("Decay", "L2Regularization"))
+    links = [rule, decay] if how == "Decay" else [decay, rule]
+    if "Lamb" in mode and not checks.is_zero(cap):
+        links.append(scale_by_trust_ratio(max_weight_norm=cap))
+    return links
+
+
+def _static_loss_scale(loss_scaling: float) -> optax.GradientTransformationExtraArgs:
+    """Unscales, and keeps the scale where `scale_loss` finds it."""
+    if checks.is_zero(loss_scaling - 1):
+        return scale(1.0)
+    return optax.GradientTransformationExtraArgs(
+        lambda _: StaticScaleState(jnp.array(loss_scaling, jnp.float32)),
+        scale(1 / loss_scaling).update,
+    )
+
+
+def _any_case(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    spelt = {choice.lower(): choice for choice in choices}
+    return checks.choice(name, spelt.get(str(value).lower(), value), choices)
