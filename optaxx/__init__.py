@@ -1,6 +1,6 @@
 """Sparse, half-precision-safe gradient transformations for JAX and optax."""
 
-from optaxx import flags, recipes
+from optaxx import flags, losses, recipes
 from optaxx._foundations.slices import IndexedSlices
 from optaxx._optimizers import adam, adamax, lamb, radam, sgd, sparse_momentum
 from optaxx._rules.adam import scale_by_adam
@@ -20,14 +20,20 @@ from optaxx._wrappers.lookahead import lookahead
 from optaxx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
 from optaxx._wrappers.master import master_weights
 from optaxx._wrappers.metrics import metrics, trust_ratios
+from optaxx._wrappers.plateau import scale_on_plateau
+from optaxx._wrappers.pruning import apply_pruning, prune
 from optaxx._wrappers.skipping import skip_nonfinite
 from optaxx._wrappers.sparse_grad import sparse_value_and_grad
+from optaxx._wrappers.stopping import EarlyStopping, StopReason
 
 __all__ = [
+    "EarlyStopping",
     "IndexedSlices",
+    "StopReason",
     "adam",
     "adamax",
     "add_decay",
+    "apply_pruning",
     "catch_up",
     "clip_by_global_norm",
     "clip_by_norm",
@@ -38,9 +44,11 @@ __all__ = [
     "lamb",
     "lazy",
     "lookahead",
+    "losses",
     "master_weights",
     "metrics",
     "param_groups",
+    "prune",
     "radam",
     "recipes",
     "scale_by_adam",
@@ -50,6 +58,7 @@ __all__ = [
     "scale_by_radam",
     "scale_by_trust_ratio",
     "scale_loss",
+    "scale_on_plateau",
     "sgd",
     "skip_nonfinite",
     "sparse_momentum",

@@ -12,7 +12,7 @@ import optaxx as ox
 class Entry(NamedTuple):
     make: Callable  # From a rate; its other defaults are injected as arrays.
     rate: float = 0.1
-    copies_weights: bool = False  # Then `init` needs `jax.eval_shape` for abstract weights.
+    reads_weights: bool = False  # Then `init` needs `jax.eval_shape` for abstract weights.
     takes_schedule: bool = True
     lazy: bool = False  # Then a sparse gradient differs from its dense form.
 
@@ -48,18 +48,25 @@ TABLE = {
             growth_interval=every,
         )
     ),
-    "master_weights": Entry(lambda lr: ox.master_weights(ox.adam(lr)), copies_weights=True),
+    "master_weights": Entry(lambda lr: ox.master_weights(ox.adam(lr)), reads_weights=True),
     "deferred_momentum": Entry(
         lambda lr, mu=0.9, l2=1e-3: ox.deferred_momentum(lr, mu, nesterov=True, l2_decay=l2)
     ),
     "lookahead": Entry(
         lambda lr, k=3, alpha=0.5: ox.lookahead(ox.adam(lr), period=k, alpha=alpha),
-        copies_weights=True,
+        reads_weights=True,
     ),
     "param_groups": Entry(
         lambda lr, scale=0.5: ox.param_groups(
             ox.adam, [{"mask": "table", "lr_scale": scale, "b1": 0.8}], learning_rate=lr
         )
+    ),
+    "prune": Entry(
+        lambda lr, p=2.0: ox.prune(ox.adam(lr), p, period=2), reads_weights=True
+    ),
+    "prune_once": Entry(lambda lr: ox.prune(ox.sgd(lr), 2), reads_weights=True),
+    "plateau": Entry(
+        lambda lr, n=1, f=0.5: optax.chain(ox.sgd(lr), ox.scale_on_plateau(n, f))
     ),
     "deberta": Entry(
         lambda lr: ox.recipes.deberta(
@@ -70,7 +77,7 @@ TABLE = {
             loss_scale=1,
             lookahead_k=2,
         ),
-        copies_weights=True,
+        reads_weights=True,
         takes_schedule=False,
     ),
     "popart": Entry(lambda lr: ox.recipes.popart("lamb", lr=lr, loss_scaling=2.0), 0.02),

@@ -96,15 +96,18 @@ def test_map_params_finds_exactly_the_weight_shaped_state(tx):
 def test_initialises_from_shapes(entry, tx):
     params = h.tree(0, jnp.bfloat16)
     shapes = jax.eval_shape(lambda: params)
-    state = jax.eval_shape(tx.init, shapes) if entry.copies_weights else tx.init(shapes)
+    state = jax.eval_shape(tx.init, shapes) if entry.reads_weights else tx.init(shapes)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_sparse_gradient_means_its_dense_form(entry, tx, axis):
-    grads = h.sparse_gradients(4, axis)
+    grads, start = (
+        h.sparse_gradients(4, axis),
+        ox.apply_pruning(h.tree(), tx.init(h.tree())),
+    )
     (sparse, _), (dense, _) = (
-        ox.catch_up(*h.run(tx, h.tree(), g)) for g in (grads, h.densify(grads))
+        ox.catch_up(*h.run(tx, start, g)) for g in (grads, h.densify(grads))
     )
     if entry.lazy:
         del sparse["table"], dense["table"]

@@ -114,3 +114,15 @@ def test_a_whole_sparse_train_step_has_none_either(tx, dtype, compute):
     params = {"embedding": jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)}
     used = h.temporaries(step, params, jax.eval_shape(tx.init, params), jnp.arange(4096))
     assert used < 0.05 * 4 * ROWS * WIDTH
+
+
+@pytest.mark.parametrize("shapes", [TREES["matrices"], [(10_000, 10_000)]])
+def test_pruning_needs_at_most_one_copy_of_the_weights(shapes):
+    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    used = h.temporaries(ox.prune(optax.identity(), 50).init, params, donate=())
+    assert used <= 4 * sum(map(math.prod, shapes))
+
+
+def test_a_pruning_schedule_keeps_the_step_small():
+    tx = ox.prune(ADAMW, optax.linear_schedule(0, 50, 1000))
+    assert share(tx, TREES["matrices"], jnp.float32) < 0.05

@@ -32,25 +32,23 @@ def on_one_cpu(tuned: Callable[..., T], plain: Callable[..., T], *args: Any) -> 
     return jax.lax.platform_dependent(*args, cpu=tuned, default=plain)
 
 
-def half_sum_of_squares(x: jax.Array) -> jax.Array:
-    """The float32 sum of squares of a half-precision array, with no float32 copy of it.
+def fused_sum(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`fn(x).sum()` for an element-wise `fn`, without storing `fn(x)`.
 
-    XLA hands a plain sum to a library, whose operand it first writes out. A reduction
-    with two operands stays in one loop with the cast; the second is here for that alone.
+    XLA hands a plain sum to a library, whose operand it first writes out. A reduction with
+    two operands stays in one loop with `fn`; the second is here for that alone.
     """
     flat = x.ravel()
     whole = flat.size - flat.size % (_TERMS * _LANES)
-    blocks = jnp.square(flat[:whole].reshape(-1, _TERMS, _LANES).astype(jnp.float32))
-    sums, nans = jax.lax.reduce(
-        (blocks, jnp.isnan(blocks)),
-        (np.float32(0), np.False_),
+    blocks = fn(flat[:whole].reshape(-1, _TERMS, _LANES))
+    sums, nonzero = jax.lax.reduce(
+        (blocks, blocks != 0),
+        (blocks.dtype.type(0), np.False_),
         lambda a, b: (a[0] + b[0], a[1] | b[1]),
         (1,),
     )
-    total = jnp.where(nans, jnp.nan, sums).sum()
-    if whole < flat.size:
-        total += jnp.square(flat[whole:].astype(jnp.float32)).sum()
-    return total
+    total = jnp.where(nonzero, sums, 0).sum()
+    return total + fn(flat[whole:]).sum() if whole < flat.size else total
 
 
 def after(norm: jax.Array, x: jax.Array) -> jax.Array:

@@ -44,17 +44,18 @@ class Leaves:
     def selected(self, mask: masks.Mask, name: str = "mask") -> list[bool]:
         """Whether `mask` selects each leaf."""
         tree = self._tree if self._params is None else self._params
-        flags = self._up_to(masks.as_tree(masks.select(name, mask, tree), tree))
-        return [flags[i] for i in self._places]
+        return self.aligned(masks.as_tree(masks.select(name, mask, tree), tree))
 
-    def of(self, other: Any, *, optional: bool = False) -> list[Any]:
-        """The matching leaves of a parameter-shaped tree; `optional` allows `None`."""
+    def aligned(self, other: Any) -> list[Any]:
+        """Whatever a tree like this one has at these leaves."""
         flat = self._up_to(other)
-        found: list[Any] = [flat[i] for i in self._places]
+        return [flat[i] for i in self._places]
+
+    def of(self, other: Any) -> list[Any]:
+        """The matching leaves of a parameter-shaped tree, with their shapes checked."""
+        found = self.aligned(other)
         for i, (x, y) in enumerate(zip(self, found, strict=True)):
             if not is_float(y):
-                if optional:
-                    continue
                 raise ValueError(
                     f"{self.names[i]!r} has a gradient, but is no floating-point "
                     "parameter of those that the optimizer was given."

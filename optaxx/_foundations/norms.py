@@ -1,5 +1,6 @@
 """Norms in float32 or wider, over every shard of a leaf."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ def sums_of_squares(leaves: Iterable[Any]) -> list[jax.Array]:
     halves = [x for x in arrays if _worth_tuning(x)]
     tuned = iter(
         cpu.on_one_cpu(
-            lambda xs: [cpu.half_sum_of_squares(x) for x in xs],
+            lambda xs: [cpu.fused_sum(_square, x) for x in xs],
             lambda xs: [_plain(x) for x in xs],
             halves,
         )
@@ -45,6 +46,11 @@ def over_shards(partial: jax.Array) -> jax.Array:
     return jax.lax.psum(partial, axes) if axes else partial
 
 
+def global_size(x: jax.Array) -> int:
+    """The number of entries in all the shards of a leaf."""
+    return x.size * math.prod(map(jax.lax.axis_size, _varying(x)))
+
+
 def _varying(x: jax.Array) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
 
@@ -54,4 +60,8 @@ def _worth_tuning(x: jax.Array) -> bool:
 
 
 def _plain(x: jax.Array) -> jax.Array:
-    return abs_square(widen(x)).sum()
+    return _square(x).sum()
+
+
+def _square(x: jax.Array) -> jax.Array:
+    return abs_square(widen(x))

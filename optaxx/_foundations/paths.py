@@ -38,7 +38,7 @@ def flatten(tree: Any, *, hidden: bool = False) -> list[tuple[Path, Any]]:
         return is_leaf(x) or (hidden and isinstance(x, optax.MaskedNode))
 
     pairs = jax.tree.leaves_with_path(unbox(tree), is_leaf=stop)
-    return [(words(keys), leaf) for keys, leaf in pairs]
+    return [(_words(keys), leaf) for keys, leaf in pairs]
 
 
 def named(tree: Any) -> dict[str, Any]:
@@ -57,6 +57,16 @@ def updated(tree: Any, new: dict[str, Any]) -> Any:
     return rebox([new.get(name, leaf) for name, leaf in named(tree).items()], tree)
 
 
+def equinox_layers(tree: Any, ending: str) -> set[Path]:
+    """The paths of Equinox's layers of one kind, all of which call their array `weight`."""
+
+    def is_layer(x: Any) -> bool:
+        return _is_a(x, "equinox.nn.", ending)
+
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=is_layer)
+    return {_words(keys) for keys, x in pairs if is_layer(x)}
+
+
 def dotted(path: Path) -> str:
     """A path as users write it: `encoder.layers.0.kernel`."""
     return ".".join(path)
@@ -69,15 +79,18 @@ def preview(names: Any, limit: int = 8) -> str:
     return ", ".join(map(repr, names[:limit])) + more
 
 
-def words(keys: Any) -> Path:
+def _words(keys: Any) -> Path:
     """One of JAX's key paths, as plain strings."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
 def _is_box(x: Any) -> bool:
-    # By name, since Flax is not a dependency.
+    return _is_a(x, "flax.", ("Variable", "AxisMetadata"))
+
+
+def _is_a(x: Any, package: str, endings: str | tuple[str, ...]) -> bool:
+    # By name, since neither Flax nor Equinox is a dependency.
     return any(
-        base.__name__ in ("Variable", "AxisMetadata")
-        and base.__module__.startswith("flax.")
+        base.__module__.startswith(package) and base.__name__.endswith(endings)
         for base in type(x).__mro__
     )

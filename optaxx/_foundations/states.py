@@ -87,6 +87,30 @@ class LookaheadState(NamedTuple):
     inner_state: optax.OptState
 
 
+class PruneState(NamedTuple):
+    count: jax.Array | None  # `None` if the masks are fixed.
+    pruned: Any  # `None` for a leaf that is spared.
+    inner_state: optax.OptState
+
+
+class Progress(NamedTuple):
+    best: jax.Array
+    since_best: jax.Array
+    is_best: jax.Array
+
+
+class PlateauState(NamedTuple):
+    scale: jax.Array
+    progress: Progress
+
+
+class StoppingState(NamedTuple):
+    reason: jax.Array
+    hours: jax.Array
+    loss: Progress
+    score: Progress
+
+
 class FrozenState(NamedTuple):
     pass
 

@@ -11,7 +11,7 @@ from optaxx._foundations.dtypes import widen
 from optaxx._foundations.guard import KEYWORD, Guard
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.slices import IndexedSlices, is_sparse, map_values
-from optaxx._foundations.states import LazyState
+from optaxx._foundations.states import LazyState, PruneState
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -53,6 +53,10 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             "Inside lazy, optax.MultiSteps would emit only the last microbatch's rows. "
             "Add the sparse gradients up instead, and update once.",
         )
+        if any(f.state.count is not None for f in nesting.find(inner_state, PruneState)):
+            raise ValueError(
+                "Inside lazy, a pruning schedule would rank the touched rows alone. Put prune outside."
+            )
         return LazyState(inner_state)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:

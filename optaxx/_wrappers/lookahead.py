@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, nesting, states
+from optaxx._foundations import checks, nesting, paths, states
 from optaxx._foundations.checks import Scalar
 from optaxx._foundations.copies import wide_copy
 from optaxx._foundations.dtypes import like, widen
@@ -62,11 +62,17 @@ def lookahead(
         steps, guard = Leaves(out, params), Guard.of(extra)
         first, sync = state.phase == 0, state.phase + 1 >= period
         weights, slows, moves = steps.weights("lookahead"), steps.of(state.slow), []
+        pruning = [
+            paths.named(f.state.pruned)
+            for f in nesting.find(inner_state, states.PruneState)
+        ]
         for i, (step, weight, old) in enumerate(zip(steps, weights, slows, strict=True)):
             step, weight = dense(step, old), widen(weight)
             # Not written at the sync, which would make XLA store the step for two readers.
             slow = slows[i] = guard.hold(old, jnp.where(first, weight, old))
             keep = like(jnp.where(sync, alpha, 1.0), slow)
+            for pruned in pruning:  # These weights stay where `prune` sends them.
+                keep = jnp.where(pruned.get(steps.names[i], False), 1, keep)
             moves.append(keep * step + (1 - keep) * (slow - weight))
         phase = jnp.where(sync, 0, state.phase + 1)
         slow = steps.replace(slows, state.slow)

@@ -51,7 +51,7 @@ def master_weights(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         grads, guard = Leaves(updates, params), Guard.of(extra)
         weights = grads.weights("master_weights")
-        masters = grads.of(state.master, optional=True)
+        masters = grads.aligned(state.master)
         for i, (master, weight) in enumerate(zip(masters, weights, strict=True)):
             if master is None and is_half(weight):
                 raise ValueError(

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import nesting, states
+from optaxx._foundations import nesting, norms, states
 
 
 def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
@@ -15,7 +16,9 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
     | Key | Meaning |
     |---|---|
     | `step` | Steps applied, so not skipped ones |
-    | `learning_rate` | The rate of the last applied step |
+    | `learning_rate` | The rate of the last applied step, times `plateau_scale` |
+    | `plateau_scale` | The scale of `scale_on_plateau` |
+    | `sparsity` | The pruned share of the leaves that `prune` covers |
     | `grad_norm` | The last step's gradient norm, unscaled and before clipping |
     | `loss_scale` | The scale for the next step |
     | `skipped` | Whether the last step was skipped |
@@ -37,6 +40,14 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
     for found in nesting.find(opt_state, tuple):
         for key, value in _read(found.state):
             out.setdefault(key, value)
+    if "plateau_scale" in out and "learning_rate" in out:
+        out["learning_rate"] = out["learning_rate"] * out["plateau_scale"]
+    prunes = nesting.find(opt_state, states.PruneState)
+    if pruned := jax.tree.leaves([found.state.pruned for found in prunes]):
+        count = sum(
+            norms.over_shards(x.sum(dtype=jnp.uint32).astype(jnp.float32)) for x in pruned
+        )
+        out["sparsity"] = jnp.asarray(count) / float(sum(map(norms.global_size, pruned)))
     return dict(sorted(out.items()))
 
 
@@ -76,6 +87,8 @@ def _read(state: Any) -> Iterator[tuple[str, Any]]:
         case states.LearningRateState():
             yield "step", state.count
             yield "learning_rate", state.last_rate
+        case states.PlateauState():
+            yield "plateau_scale", state.scale
         case states.DeferredState():
             yield "stale_rows", state.stale_rows
             yield "steps_behind", state.rate_state.count - state.settled_at

@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
@@ -163,19 +162,8 @@ def _exempt(params: Any) -> list[bool]:
     Equinox calls a norm's scale `weight`. It is told by its layer's class, because the
     original does decay a dict's `layer_norm.weight`.
     """
-    norms = tuple(
-        paths.words(keys)
-        for keys, node in jax.tree.leaves_with_path(params, is_leaf=_is_equinox_norm)
-        if _is_equinox_norm(node)
-    )
+    norms = paths.equinox_layers(params, "Norm")
     return [
         path[:-1] in norms or bool(re.search(_NO_DECAY, paths.dotted(path)))
         for path, _ in paths.flatten(params)
     ]
-
-
-def _is_equinox_norm(node: Any) -> bool:
-    return any(
-        base.__module__.startswith("equinox.nn.") and base.__name__.endswith("Norm")
-        for base in type(node).__mro__
-    )

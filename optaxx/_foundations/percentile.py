@@ -1,0 +1,55 @@
+"""An exact percentile of many arrays' magnitudes, without sorting or joining them."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optaxx._foundations import cpu, norms
+from optaxx._foundations.dtypes import wide_dtype
+
+
+def threshold(arrays: Sequence[jax.Array], percentile: Any) -> jax.Array:
+    """The magnitude below which lie the same entries as below NumPy's percentile.
+
+    That is the first entry at or above the interpolated value. Non-negative floats sort as
+    their bits do, so it is found a bit at a time, each by counting the entries below.
+    """
+    size = sum(map(norms.global_size, arrays))
+    counter = jax.dtypes.canonicalize_dtype(np.uint64)
+    if size > jnp.iinfo(counter).max:
+        raise ValueError(f"To rank {size:,} weights, enable x64 or use per_tensor=True.")
+    if isinstance(percentile, jax.Array):
+        rank = jnp.ceil(float(size - 1) * percentile.clip(0, 100) / 100).astype(counter)
+        rank = jnp.minimum(rank, counter.type(size - 1))
+    else:
+        rank = counter.type(math.ceil((size - 1) * Fraction(str(percentile)) / 100))
+    dtype = jnp.finfo(jnp.result_type(*map(wide_dtype, arrays))).dtype
+    bits = np.dtype(f"int{8 * dtype.itemsize}")
+
+    arrays = [abs(x) if jnp.iscomplexobj(x) else x for x in arrays]
+
+    def count_below(limit: jax.Array) -> jax.Array:
+        def below(x: jax.Array) -> jax.Array:
+            # Not `abs(x)`, which XLA would move out of the loop and store.
+            return ((-limit < x) & (x < limit)).astype(counter)
+
+        counts = cpu.on_one_cpu(
+            lambda xs: [cpu.fused_sum(below, x) for x in xs],
+            lambda xs: [below(x).sum() for x in xs],
+            arrays,
+        )
+        return jnp.stack([norms.over_shards(count) for count in counts]).sum()
+
+    def refine(i: Any, found: jax.Array) -> jax.Array:
+        trial = found | (bits.type(1) << (8 * bits.itemsize - 2 - i).astype(bits))
+        limit = trial.view(dtype)
+        return jnp.where(jnp.isfinite(limit) & (count_below(limit) <= rank), trial, found)
+
+    return jax.lax.fori_loop(0, 8 * bits.itemsize - 1, refine, jnp.zeros((), bits)).view(
+        dtype
+    )

@@ -1,0 +1,36 @@
+"""Counting the evaluations since the best one."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import checks
+from optaxx._foundations.states import Progress
+
+
+def start(mode: str) -> Progress:
+    """Before any evaluation."""
+    worst = jnp.array(jnp.inf if mode == "min" else -jnp.inf, jnp.float32)
+    return Progress(worst, jnp.zeros((), jnp.int32), jnp.zeros((), bool))
+
+
+def record(progress: Progress, name: str, value: Any, mode: str) -> Progress:
+    """After one more. Only a strictly better value counts, which a NaN never is."""
+    value = jnp.asarray(value, jnp.float32)
+    if value.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {value.shape}.")
+    better = value < progress.best if mode == "min" else value > progress.best
+    since = jnp.where(better, 0, optax.safe_increment(progress.since_best))
+    return Progress(jnp.where(better, value, progress.best), since, better)
+
+
+def check_patience(name: str, patience: Any) -> Any:
+    """A whole number from 0 up, or `None` for no limit."""
+    return None if patience is None else checks.integer(name, patience, at_least=0)
+
+
+def exceeds(count: jax.Array, limit: Any) -> jax.Array:
+    """Whether `count` is past a limit that may be `None`."""
+    return jnp.zeros((), bool) if limit is None else count > limit

@@ -1,0 +1,89 @@
+"""Shrinking the learning rate when evaluations stop improving."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optaxx._foundations import checks, nesting, progress
+from optaxx._foundations.checks import Scalar
+from optaxx._foundations.leaves import Leaves
+from optaxx._foundations.slices import scaled
+from optaxx._foundations.states import PlateauState
+
+
+class Plateau(optax.GradientTransformationExtraArgs):
+    """A transformation with a third function, `report`. See `scale_on_plateau`."""
+
+    report: Callable[..., Any]
+
+
+def scale_on_plateau(
+    patience: int | jax.Array | None = 5,
+    factor: Scalar = 0.1,
+    *,
+    mode: str = "min",
+    min_scale: Scalar = 0.0,
+) -> Plateau:
+    """Multiplies the updates by a scale that shrinks when evaluations stop improving.
+
+    Chain it after the optimizer. After each evaluation, call
+    `opt_state = plateau.report(opt_state, value)` with the state of the whole optimizer:
+
+    ```
+    since_best = 0 if value is strictly the best so far else since_best + 1
+    if since_best > patience:  scale = max(scale*factor, min_scale)
+    ```
+
+    So, as in pytorch_translate, it shrinks again at every further bad evaluation. With
+    `may_shrink=False` a report only counts. Unlike `optax.contrib.reduce_on_plateau`, it
+    needs nothing on ordinary steps, and takes values of either sign.
+
+    Args:
+        patience: The bad evaluations to put up with; `None` for any number.
+        factor: In (0, 1].
+        mode: `"min"` if lower values are better, else `"max"`.
+        min_scale: The floor.
+
+    Raises:
+        ValueError: If an argument is out of range, or `report` gets a state that does not
+            hold exactly one such link.
+
+    Examples:
+        >>> plateau = scale_on_plateau(patience=1, factor=0.5)
+        >>> state = optax.chain(optaxx.sgd(1.0), plateau).init(jnp.ones(1))
+        >>> for loss in (3.0, 3.0, 3.5):
+        ...     state = plateau.report(state, loss)
+        >>> print(optaxx.metrics(state)["learning_rate"])
+        0.5
+    """
+    patience = progress.check_patience("patience", patience)
+    factor = checks.number("factor", factor, above=0, at_most=1)
+    min_scale = checks.number("min_scale", min_scale, at_least=0, at_most=1)
+    checks.choice("mode", mode, ("min", "max"))
+
+    def init(params: optax.Params) -> PlateauState:
+        return PlateauState(jnp.ones((), jnp.float32), progress.start(mode))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        leaves = Leaves(updates, params)
+        return leaves.replace(scaled(x, state.scale) for x in leaves), state
+
+    def report(opt_state: Any, value: ArrayLike, *, may_shrink: ArrayLike = True) -> Any:
+        if (links := len(nesting.find(opt_state, PlateauState))) != 1:
+            raise ValueError(f"opt_state must hold one scale_on_plateau, but has {links}.")
+
+        def advance(state: PlateauState) -> PlateauState:
+            now = progress.record(state.progress, "value", value, mode)
+            shrink = progress.exceeds(now.since_best, patience) & may_shrink
+            smaller = jnp.maximum(state.scale * factor, min_scale).astype(jnp.float32)
+            return PlateauState(jnp.where(shrink, smaller, state.scale), now)
+
+        return nesting.rewrite(opt_state, PlateauState, advance)
+
+    plateau = Plateau(init, update)
+    plateau.report = report
+    return plateau

@@ -1,0 +1,100 @@
+"""Deciding when a run is over."""
+
+import dataclasses
+import enum
+import time
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from optaxx._foundations import checks, progress
+from optaxx._foundations.states import Progress, StoppingState
+
+
+class StopReason(enum.IntEnum):
+    """The values of `state.reason`. Only `NONE` is false."""
+
+    NONE = 0
+    TIME = 1
+    LOSS = 2
+    SCORE = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EarlyStopping:
+    """Stopping rules, as pure functions of a small state that you save with the run.
+
+    A rule fires when its count exceeds its limit, so a patience of N takes N + 1 bad
+    evaluations. Ties and NaNs are bad. The state has `reason` (a `StopReason`), `hours`,
+    and `loss` and `score`, each with `best`, `since_best` and `is_best`.
+
+    Args:
+        max_hours: The limit on the time, counting that before a resume.
+        loss_patience: The limit on evaluations with no lower loss.
+        score_patience: The limit on evaluations with no higher score.
+
+    Raises:
+        ValueError: If a limit is negative. `None` turns a rule off.
+
+    Examples:
+        >>> stopping = EarlyStopping(max_hours=8, loss_patience=1)
+        >>> state = stopping.init()
+        >>> clock = stopping.clock(state)
+        >>> for loss in (2.0, 1.0, 1.0, 1.5):
+        ...     state = stopping.update(state, loss=loss, hours=clock())
+        >>> print(StopReason(state.reason).name, state.loss.best)
+        LOSS 1.0
+    """
+
+    max_hours: float | None = None
+    loss_patience: int | None = None
+    score_patience: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_hours is not None:
+            checks.number("max_hours", self.max_hours, at_least=0, below=None)
+        progress.check_patience("loss_patience", self.loss_patience)
+        progress.check_patience("score_patience", self.score_patience)
+
+    def init(self) -> StoppingState:
+        """The state of a new run."""
+        reason, hours = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32)
+        return StoppingState(reason, hours, progress.start("min"), progress.start("max"))
+
+    def clock(self, state: StoppingState) -> Callable[[], float]:
+        """Starts a clock that reads the run's hours, going on from those in `state`."""
+        before, start = float(state.hours), time.monotonic()
+        return lambda: before + (time.monotonic() - start) / 3600
+
+    def update(
+        self,
+        state: StoppingState,
+        *,
+        hours: ArrayLike | None = None,
+        loss: ArrayLike | None = None,
+        score: ArrayLike | None = None,
+    ) -> StoppingState:
+        """Takes in whichever of the three is new. It works under `jit`.
+
+        `is_best` is true only for a value given in this call. The reason is decided afresh,
+        so a stopped run can resume under wider limits.
+        """
+
+        def advance(
+            old: Progress, name: str, value: ArrayLike | None, mode: str
+        ) -> Progress:
+            if value is None:
+                return old._replace(is_best=jnp.zeros((), bool))
+            return progress.record(old, name, value, mode)
+
+        now = state.hours if hours is None else jnp.asarray(hours, jnp.float32)
+        losses = advance(state.loss, "loss", loss, "min")
+        scores = advance(state.score, "score", score, "max")
+        fired = [
+            progress.exceeds(now, self.max_hours),
+            progress.exceeds(losses.since_best, self.loss_patience),
+            progress.exceeds(scores.since_best, self.score_patience),
+        ]
+        reason = jnp.select(fired, [int(r) for r in StopReason if r]).astype(jnp.int32)
+        return StoppingState(reason, now, losses, scores)

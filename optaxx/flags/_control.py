@@ -1,0 +1,155 @@
+"""pytorch_translate's flags for pruning, shrinking the rate and stopping."""
+
+import argparse
+import dataclasses
+import re
+from typing import Any
+
+import jax
+import optax
+
+from optaxx._foundations import checks, masks, paths
+from optaxx._foundations.masks import Mask
+from optaxx._wrappers.plateau import Plateau, scale_on_plateau
+from optaxx._wrappers.pruning import prune
+from optaxx._wrappers.stopping import EarlyStopping
+from optaxx.flags import _parsing
+from optaxx.flags._parsing import Args, Flag, boolean, real, whole
+
+
+def _percentile(value: Any) -> int:
+    return whole()(real(below=100)(value))
+
+
+_FLAGS = {
+    "stop-time-hr": Flag(real(), -1.0, "stop after this many hours; negative for never"),
+    "stop-no-best-validate-loss": Flag(
+        whole(), -1, "stop after more validations than this with no better loss"
+    ),
+    "stop-no-best-bleu-eval": Flag(
+        whole(), -1, "stop after more evaluations than this with no better BLEU"
+    ),
+    "shrink-lr-no-best-tune-loss": Flag(
+        whole(),
+        5,
+        "shrink the rate after more validations than this with no better loss; 0 for never",
+    ),
+    "lr-shrink": Flag(
+        real(above=0, at_most=1), 0.1, "the factor by which the rate shrinks"
+    ),
+    "pruning-percentile": Flag(_percentile, 0, "the percentage of weights to prune"),
+    "parameters-to-prune": Flag(str, "all", "all, embed, lstm, or any part of a path"),
+    "loss-beam": Flag(whole(0), 0, "the beam of a sequence loss; 0 for the usual beam"),
+    "disable-eval-bleu": Flag(boolean, False, "do not evaluate BLEU, or stop by it"),
+    "local-num-gpus": Flag(whole(0), None, "how many local devices to use (default: all)"),
+}
+
+# The original's substring, and then what Flax calls the same weights.
+_KINDS = {
+    "all": r"weight|(kernel|embedding)$",
+    "embed": r"embed_tokens|(^|\.)embedding$",
+    "lstm": r"weight_|(^|\.)([ih][ifgo]_?|dense_[ih])\.kernel$",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Control:
+    """What the flags ask for, as pieces for your own loop.
+
+    Attributes:
+        stopping: The three stopping rules.
+        plateau: The link that shrinks the rate; `report` validation losses to it.
+        devices: The local devices to use.
+        eval_bleu: Whether to evaluate BLEU.
+        loss_beam: The beam of a sequence loss, or `None` for the usual beam.
+    """
+
+    stopping: EarlyStopping
+    plateau: Plateau
+    devices: list[Any]
+    eval_bleu: bool
+    loss_beam: int | None
+    _percentile: int
+    _mask: Mask
+
+    def wrap(self, optimizer: optax.GradientTransformation) -> Any:
+        """The optimizer with the plateau and any pruning. A loss scale goes outside."""
+        tx = optax.chain(checks.transformation("optimizer", optimizer), self.plateau)
+        return prune(tx, self._percentile, mask=self._mask) if self._percentile > 0 else tx
+
+
+def add_control_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds pytorch_translate's nine flags for training control, and `--lr-shrink`.
+
+    Args:
+        parser: Your own parser.
+
+    Examples:
+        >>> add_control_arguments(parser := argparse.ArgumentParser())
+        >>> parser.parse_args(["--stop-time-hr", "2"]).stop_time_hr
+        2.0
+    """
+    _parsing.add(parser, "training control", _FLAGS)
+
+
+def control_from_args(args: Args) -> Control:
+    """Builds the pieces that the control flags describe.
+
+    Args:
+        args: A namespace or a mapping, as for `optimizer_from_args`.
+
+    Raises:
+        ValueError: For a bad value, or if there are fewer devices than asked for.
+
+    Examples:
+        >>> control = control_from_args({"pruning-percentile": 50, "stop-time-hr": 2})
+        >>> tx = control.wrap(optaxx.adam())
+        >>> control.stopping
+        EarlyStopping(max_hours=2.0, loss_patience=None, score_patience=None)
+    """
+    a = argparse.Namespace(**_parsing.read(args, _FLAGS))
+
+    def limit(value: Any, lowest: int = 0) -> Any:
+        return value if value >= lowest else None
+
+    return Control(
+        stopping=EarlyStopping(
+            max_hours=limit(a.stop_time_hr),
+            loss_patience=limit(a.stop_no_best_validate_loss),
+            score_patience=None if a.disable_eval_bleu else limit(a.stop_no_best_bleu_eval),
+        ),
+        plateau=scale_on_plateau(limit(a.shrink_lr_no_best_tune_loss, 1), a.lr_shrink),
+        devices=_devices(a.local_num_gpus),
+        eval_bleu=not a.disable_eval_bleu,
+        loss_beam=limit(a.loss_beam, 1),
+        _percentile=a.pruning_percentile,
+        _mask=_prunable(a.parameters_to_prune),
+    )
+
+
+def _devices(wanted: int | None) -> list[Any]:
+    devices = jax.local_devices()
+    if wanted is not None and wanted > len(devices):
+        raise ValueError(
+            f"--local-num-gpus is {wanted}, but JAX has only {len(devices)} local "
+            f"{devices[0].platform} device(s). For more on a CPU, set JAX_NUM_CPU_DEVICES."
+        )
+    return devices if wanted is None else devices[: max(wanted, 1)]
+
+
+def _prunable(kind: str) -> Mask:
+    def mask(params: Any) -> Any:
+        pattern = _KINDS.get(kind.lower(), re.escape(kind))
+        tables = (
+            paths.equinox_layers(params, "Embedding") if kind.lower() == "embed" else ()
+        )
+        flags = [
+            path[:-1] in tables or bool(re.search(pattern, paths.dotted(path)))
+            for path, _ in paths.flatten(params)
+        ]
+        if not any(flags):
+            names = paths.preview(paths.named(params))
+            raise ValueError(f"--parameters-to-prune {kind} matches none of {names}.")
+        return masks.as_tree(flags, params)
+
+    return mask

@@ -1,0 +1,109 @@
+"""The plateau, the stopping rules and their flags."""
+
+import argparse
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optaxx as ox
+from tests import helpers as h
+
+CASES = {case["name"]: case for case in h.recording("pytorch_translate")["control"]}
+REASONS = {"time_limit": ox.StopReason.TIME, "stop_bleu": ox.StopReason.SCORE}
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "nan_first"])
+def test_recorded_runs(name):
+    case = CASES[name]
+    hyper = {
+        "shrink_lr_no_best_tune_loss": 0,
+        **case["hyper"],
+    }  # The older commit lacks it.
+    control = ox.flags.control_from_args(argparse.Namespace(**hyper))
+    state = control.wrap(ox.sgd(case["hyper"]["lr"])).init(jnp.ones(1))
+    stop, stopped = control.stopping.init(), False
+    for event in case["events"]:
+        loss = float(event["loss"]) if event["evaluated"] else None
+        score = event.get("bleu") if control.eval_bleu else None
+        stop = jax.jit(control.stopping.update)(
+            stop, hours=event.get("elapsed_hr"), loss=loss, score=score
+        )
+        if event["evaluated"]:
+            shrinks = not event["end_of_epoch"] and not event.get("step_skipped")
+            state = control.plateau.report(state, loss, may_shrink=shrinks)
+            assert stop.loss.since_best == event["loss_since_best"]
+            assert stop.score.since_best == event.get("bleu_since_best", 0)
+        assert stop.loss.is_best == (event.get("loss_since_best") == 0)
+        assert ox.metrics(state)["learning_rate"] == event["lr_after"]
+        assert bool(stop.reason) == event["stop"]
+        if stop.reason and not stopped:
+            stopped = True
+            assert stop.reason == REASONS.get(name, ox.StopReason.LOSS)
+    assert stopped == case["stopped"]
+
+
+def test_a_nan_is_never_the_best():
+    stopping = ox.EarlyStopping(loss_patience=3)
+    state = stopping.update(stopping.init(), loss=np.nan, score=np.nan)
+    assert (state.loss.is_best, state.score.is_best, state.loss.since_best) == (
+        False,
+        False,
+        1,
+    )
+    state = stopping.update(state, loss=-5.0, score=-5.0)
+    assert (state.loss.best, state.score.best, state.loss.is_best) == (-5, -5, True)
+
+
+def test_time_before_a_resume_counts(monkeypatch):
+    stopping = ox.EarlyStopping(max_hours=2)
+    state = stopping.update(stopping.init(), hours=1.5)
+    with monkeypatch.context() as patch:
+        patch.setattr("time.monotonic", iter([100.0, 100.0 + 3600]).__next__)
+        hours = stopping.clock(state)()
+    assert hours == 2.5
+    state = stopping.update(state, hours=hours)
+    assert ox.StopReason(state.reason) is ox.StopReason.TIME
+    assert not ox.EarlyStopping(max_hours=3).update(state).reason
+
+
+@pytest.mark.parametrize(("mode", "better"), [("min", -2.0), ("max", -0.5)])
+def test_the_plateau_multiplies_a_schedule_lasts_and_does_not_recompile(mode, better):
+    plateau = ox.scale_on_plateau(0, 0.5, mode=mode, min_scale=0.2)
+    tx = ox.skip_nonfinite(optax.chain(ox.sgd(lambda count: count + 1.0), plateau))
+    chex.clear_trace_counter()
+    update = jax.jit(chex.assert_max_traces(lambda g, state: tx.update(g, state), n=1))
+    state, steps = tx.init(jnp.ones(())), []
+    for value in (-1.0, -1.0, better, np.nan, -1.0):
+        step, state = update(jnp.ones(()), plateau.report(state, value))
+        steps.append(-step)
+    h.assert_close(steps, [1, 2 * 0.5, 3 * 0.5, 4 * 0.25, 5 * 0.2])
+
+
+def test_a_report_needs_its_link():
+    with pytest.raises(ValueError, match="has 0"):
+        ox.scale_on_plateau().report(ox.adam().init(1.0), 1.0)
+
+
+def test_the_flags_and_their_defaults():
+    ox.flags.add_control_arguments(parser := argparse.ArgumentParser())
+    assert vars(parser.parse_args([])) == {
+        "stop_time_hr": -1,
+        "stop_no_best_validate_loss": -1,
+        "stop_no_best_bleu_eval": -1,
+        "shrink_lr_no_best_tune_loss": 5,
+        "lr_shrink": 0.1,
+        "pruning_percentile": 0,
+        "parameters_to_prune": "all",
+        "loss_beam": 0,
+        "disable_eval_bleu": False,
+        "local_num_gpus": None,
+    }
+    args = parser.parse_args(["--disable-eval-bleu", "--loss-beam=3", "--local-num-gpus=1"])
+    control = ox.flags.control_from_args(args)
+    assert (control.eval_bleu, control.loss_beam, len(control.devices)) == (False, 3, 1)
+    with pytest.raises(ValueError, match="--local-num-gpus is 99, but JAX has only"):
+        ox.flags.control_from_args({"local_num_gpus": 99})
