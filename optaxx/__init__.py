@@ -1,6 +1,6 @@
 """Sparse, half-precision-safe gradient transformations for JAX and optax."""
 
-from optaxx import flags, losses, recipes
+from optaxx import flags, interop, losses, recipes
 from optaxx._foundations.slices import IndexedSlices
 from optaxx._optimizers import adam, adamax, lamb, radam, sgd, sparse_momentum
 from optaxx._rules.adam import scale_by_adam
@@ -22,6 +22,7 @@ from optaxx._wrappers.master import master_weights
 from optaxx._wrappers.metrics import metrics, trust_ratios
 from optaxx._wrappers.plateau import scale_on_plateau
 from optaxx._wrappers.pruning import apply_pruning, prune
+from optaxx._wrappers.sharding import shard_state
 from optaxx._wrappers.skipping import skip_nonfinite
 from optaxx._wrappers.sparse_grad import sparse_value_and_grad
 from optaxx._wrappers.stopping import EarlyStopping, StopReason
@@ -41,6 +42,7 @@ __all__ = [
     "deferred_momentum",
     "dynamic_loss_scale",
     "flags",
+    "interop",
     "lamb",
     "lazy",
     "lookahead",
@@ -60,6 +62,7 @@ __all__ = [
     "scale_loss",
     "scale_on_plateau",
     "sgd",
+    "shard_state",
     "skip_nonfinite",
     "sparse_momentum",
     "sparse_value_and_grad",

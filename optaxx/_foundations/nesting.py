@@ -34,14 +34,16 @@ def find(opt_state: Any, kinds: Any) -> list[Found]:
 
 
 def rewrite(opt_state: Any, kinds: Any, fn: Callable[[Any], Any]) -> Any:
-    """`opt_state` with `fn` applied to the outermost states of these types."""
+    """`opt_state` with `fn` applied to every state of these types, innermost first."""
 
-    def is_kind(x: Any) -> bool:
-        return isinstance(x, kinds)
+    def visit(node: Any) -> Any:
+        def is_kind(x: Any) -> bool:
+            return x is not node and isinstance(x, kinds)
 
-    unboxed = paths.unbox(opt_state)
-    new = jax.tree.map(lambda x: fn(x) if is_kind(x) else x, unboxed, is_leaf=is_kind)
-    return paths.rebox(new, opt_state)
+        new = jax.tree.map(lambda x: visit(x) if is_kind(x) else x, node, is_leaf=is_kind)
+        return fn(new) if isinstance(new, kinds) else new
+
+    return paths.rebox(visit(paths.unbox(opt_state)), opt_state)
 
 
 def refuse(inner_state: Any, kinds: Any, message: str) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
@@ -79,8 +80,21 @@ def add(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.A
 
 def replicate(x: jax.Array) -> jax.Array:
     """`x` with no explicit mesh axis in its type."""
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        return jax.reshard(x, PartitionSpec())
     sharding = _explicit(x)
     return jax.reshard(x, sharding.update(spec=PartitionSpec())) if sharding else x
+
+
+def counters(table: Any) -> jax.Array:
+    """An int32 zero for each row, sharded as the rows are."""
+    traced = isinstance(table, jax.core.Tracer)
+    sharding = _explicit(table) if traced else getattr(table, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return jnp.zeros(table.shape[0], jnp.int32)
+    sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
+    where: dict[str, Any] = {"out_sharding" if traced else "device": sharding}
+    return jnp.zeros(table.shape[0], jnp.int32, **where)
 
 
 def _at(table: jax.Array, ids: jax.Array, axis: int) -> Any:

@@ -63,7 +63,7 @@ def deferred_momentum(
         leaves = Leaves(params)
         count, settled, stale = (jnp.zeros((), jnp.int32) for _ in range(3))
         pairs = zip(leaves.names, leaves, strict=True)
-        since = {name: jnp.zeros(w.shape[0], jnp.int32) for name, w in pairs if jnp.ndim(w)}
+        since = {name: rows.counters(w) for name, w in pairs if jnp.ndim(w)}
         dtype = jnp.finfo(jnp.result_type(jnp.float32, *map(wide_dtype, leaves))).dtype
         rate = LearningRateState(count, jnp.array(schedule(count), jnp.float32))
         ring = backlog.empty_ring(dtype)

@@ -1,0 +1,38 @@
+"""Moving arrays in and out, without importing the frameworks that they come from."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """A contiguous copy, of a PyTorch or Paddle tensor too."""
+    if hasattr(x, "detach"):
+        x = x.detach().cpu()
+        x = (x.float() if "bfloat16" in str(x.dtype) else x).numpy()
+    return np.array(x, order="C")
+
+
+def placed_like(value: Any, template: Any) -> jax.Array:
+    """`value` on the template's devices, in its dtype and in a buffer of its own."""
+    value = np.array(value, jnp.result_type(template))
+    sharding = getattr(template, "sharding", None)
+    if sharding is None or not getattr(template, "committed", True):
+        return jnp.array(value)
+    return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
+
+
+def require_fit(
+    missing: Iterable[Any], surplus: Iterable[Any], misshapen: Iterable[str]
+) -> None:
+    """Raises one error that lists everything that does not fit."""
+    lines = [
+        *(f"missing: {key}" for key in missing),
+        *(f"surplus: {key}" for key in surplus),
+        *(f"misshapen: {problem}" for problem in misshapen),
+    ]
+    if lines:
+        raise ValueError("\n  ".join(["The two states do not fit each other:", *lines]))

@@ -1,0 +1,43 @@
+"""What other frameworks call each part of the state.
+
+A slot is `mu`, `nu` or `trace`, as in our states, or one of the ways to hold the step that
+`_steps` converts. In a name, `{}` stands for the parameter's.
+"""
+
+_TORCH_ADAM = {"mu": "{}.exp_avg", "nu": "{}.exp_avg_sq", "count": "{}.step"}
+TORCH = {
+    "momentum": {"trace": "{}.momentum_buffer"},
+    "adam": _TORCH_ADAM,
+    "adamax": {**_TORCH_ADAM, "nu": "{}.exp_inf"},
+    "radam": _TORCH_ADAM,
+}
+
+PADDLE = {
+    "momentum": {"trace": "{}_velocity_0"},
+    "adam": {
+        "mu": "{}_moment1_0",
+        "nu": "{}_moment2_0",
+        "next_b1_power": "{}_beta1_pow_acc_0",
+        "next_b2_power": "{}_beta2_pow_acc_0",
+    },
+    "adamax": {
+        "mu": "{}_moment_0",
+        "nu": "{}_inf_norm_0",
+        "next_b1_power": "{}_beta1_pow_acc_0",
+    },
+    "radam": {
+        "mu": "{}_moment1_0",
+        "nu": "{}_moment2_0",
+        "b1_powers": "{}_beta1_pow_0",
+        "b2_powers": "{}_beta2_pow_0",
+        "rhos": "{}_rho_0",
+    },
+}
+
+_POPART_ADAM = {"mu": "Accl1___{}", "nu": "Accl2___{}", "count": "Step___{}"}
+POPART = {"momentum": {"trace": "Accl___{}"}, "adam": _POPART_ADAM, "adamax": _POPART_ADAM}
+
+CONVENTIONS = {"torch": TORCH, "paddle": PADDLE, "popart": POPART}
+"""By framework and rule. AdamW and LAMB have Adam's state."""
+
+MOMENTS = ("mu", "nu", "trace")

@@ -1,0 +1,105 @@
+"""The "optaxx" format: every array of a state, under a name that ignores a chain's tuples.
+
+A name is `[group/]Kind[#n].field[/path]`: the label of each enclosing parameter group, the
+state's class less "State", which one of that class it is if not the first, its field, and
+the parameter's path.
+"""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optaxx._foundations import paths
+from optaxx.interop._arrays import placed_like, require_fit, to_numpy
+
+VERSION_KEY, VERSION = "optaxx_format_version", 1
+
+
+def export(opt_state: Any) -> dict[str, np.ndarray]:
+    arrays = {name: to_numpy(_raw(x)) for name, x in _named(opt_state).items()}
+    return {VERSION_KEY: np.array(VERSION, np.int32), **arrays}
+
+
+def restore(saved: Mapping[str, Any], opt_state: Any) -> Any:
+    if VERSION_KEY not in saved:
+        raise ValueError(f'saved has no {VERSION_KEY!r}, so it is no "optaxx" export.')
+    if (version := to_numpy(saved[VERSION_KEY]).tolist()) != VERSION:
+        raise ValueError(
+            f"saved has format version {version}, but this optaxx knows only up to "
+            f"{VERSION}. If a later release wrote it, upgrade optaxx."
+        )
+    arrays = {name: to_numpy(x) for name, x in saved.items() if name != VERSION_KEY}
+    template = _named(opt_state)
+    types = {name: jax.eval_shape(_raw, x) for name, x in template.items()}
+    require_fit(
+        (name for name in template if name not in arrays),
+        (name for name in arrays if name not in template),
+        (
+            f"{name} is {x.dtype}{list(x.shape)}, not {want.dtype}{list(want.shape)}"
+            for name, x in arrays.items()
+            if (want := types.get(name, x)).shape != x.shape or want.dtype != x.dtype
+        ),
+    )
+    leaves = [
+        jax.random.wrap_key_data(
+            arrays[name], impl=jax.random.key_impl(jnp.zeros((), x.dtype))
+        )
+        if _is_key(x)
+        else placed_like(arrays[name], x)
+        for name, x in template.items()
+    ]
+    return paths.rebox(leaves, opt_state)
+
+
+def _named(opt_state: Any) -> dict[str, Any]:
+    """Every leaf, in the order of `jax.tree.leaves`."""
+    seen: collections.Counter[str] = collections.Counter()
+
+    def label(kind: str) -> str:
+        seen[kind] += 1
+        return kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"
+
+    def leaves(prefix: str, tree: Any) -> Iterator[tuple[str, Any]]:
+        for path, x in paths.named(tree).items():
+            yield f"{prefix}/{path}" if path else prefix, x
+
+    def visit(node: Any, scope: str) -> Iterator[tuple[str, Any]]:
+        if _is_state(node):
+            name = label(scope + type(node).__name__.removesuffix("State"))
+            for field, child in node._asdict().items():
+                yield from (
+                    visit(child, scope)
+                    if _has_state(child)
+                    else leaves(f"{name}.{field}", child)
+                )
+        elif _has_state(node):
+            for (key,), child in jax.tree.leaves_with_path(
+                node, is_leaf=lambda x: x is not node
+            ):
+                yield from visit(
+                    child, f"{scope}{key.key}/" if isinstance(node, Mapping) else scope
+                )
+        elif jax.tree.leaves(node):  # A custom link that keeps bare arrays.
+            yield from leaves(label(f"{scope}Arrays"), node)
+
+    return dict(visit(paths.unbox(opt_state), ""))
+
+
+def _is_state(x: Any) -> bool:
+    return isinstance(x, tuple) and type(x).__name__.endswith("State")
+
+
+def _has_state(tree: Any) -> bool:
+    return any(map(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)))
+
+
+def _is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _raw(x: Any) -> jax.Array:
+    return jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)

@@ -1,0 +1,92 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import optaxx as ox
+from optaxx.interop import export_state, import_state
+from tests import helpers as h
+from tests.interop import format1
+from tests.table import TABLE
+
+
+def scrambled(state):
+    """The state with every entry changed, so that a restore has to supply it."""
+    return jax.tree.map(lambda x: ~x if x.dtype == bool else x + 1, state)
+
+
+def through_orbax(folder, state, template):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "state", state)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "state", template)
+
+
+def test_every_state_round_trips_through_safetensors_and_orbax(tmp_path):
+    params = h.tree(0, jnp.bfloat16)
+    fresh = {name: entry.make(0.1).init(params) for name, entry in TABLE.items()}
+    fresh["stopping"] = ox.EarlyStopping().init()
+    fresh["bare"] = ox.lamb().init(jnp.ones(2)), ox.deferred_momentum(0.1).init(jnp.ones(2))
+    fresh["tuple"] = ox.adam().init((jnp.ones(2), (jnp.ones(3), None)))
+    state = scrambled(fresh)
+    save_file(export_state(state, params, "optaxx"), tmp_path / "flat")
+    flat = import_state(load_file(tmp_path / "flat"), fresh, params, "optaxx")
+    for restored in (flat, through_orbax(tmp_path, state, fresh)):
+        chex.assert_trees_all_equal(restored, state, strict=True)
+
+
+def test_names_do_not_depend_on_a_chains_tuples():
+    clip, adam, rate = (
+        ox.clip_by_global_norm(1.0),
+        ox.scale_by_adam(),
+        ox.scale_by_learning_rate(0.1),
+    )
+    params, noise = h.tree(), optax.add_noise(0.1, 0.5, jax.random.key(0))
+    nested = optax.chain(optax.chain(clip), optax.chain(ox.adam(0.1), noise, clip))
+    flat = optax.chain(clip, adam, rate, noise, clip)
+    _, state = h.run(nested, params, h.gradients(2))
+    saved = export_state(state, params, "optaxx")
+    assert {"Adam.mu/kernel", "Clip.grad_norm", "Clip#2.grad_norm"} < saved.keys()
+    moved = import_state(saved, jax.eval_shape(lambda: flat.init(params)), params, "optaxx")
+    h.assert_close(
+        *(h.run(tx, params, [params], s)[0] for tx, s in ((flat, moved), (nested, state))),
+        0,
+        0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"optaxx_format_version": np.array(2)}, "format version 2.*upgrade"),
+        ({"optaxx_format_version": "one"}, "format version one"),
+        ({"optaxx_format_version": None}, 'no "optaxx" export'),
+        ({"Adam.count": None, "Other.x": 1}, "missing: Adam.count\n  surplus: Other.x"),
+        ({"Adam.mu/bias": np.ones(4, np.float16)}, r"is float16\[4\], not float32\[4\]"),
+    ],
+)
+def test_what_does_not_fit_is_refused(change, message):
+    params = h.tree()
+    state = ox.adam().init(params)
+    saved = export_state(state, params, "optaxx") | change
+    with pytest.raises(ValueError, match=message):
+        import_state(
+            {k: v for k, v in saved.items() if v is not None}, state, params, "optaxx"
+        )
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "orbax"])
+def test_format_1_still_opens_and_means_the_same(kind):
+    template = format1.fresh()
+    if kind == "orbax":
+        with ocp.StandardCheckpointer() as checkpointer:
+            saved = checkpointer.restore(format1.FOLDER / "orbax", template)
+    else:
+        saved = import_state(
+            load_file(format1.FOLDER / "state.safetensors"), template, None, "optaxx"
+        )
+    h.assert_close(format1.resume(saved), load_file(format1.FOLDER / "resumed.safetensors"))

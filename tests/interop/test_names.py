@@ -1,0 +1,141 @@
+"""Other frameworks' names and steps, without the frameworks."""
+
+import subprocess
+import sys
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optaxx as ox
+from optaxx.interop import export_state, import_state
+from tests import helpers as h
+from tests import models
+
+W = {"w": jnp.ones((2, 3))}
+ADAM = ox.adam().init(W)
+
+
+def at_step(n, tx=None):
+    return optax.tree.set((tx or ox.adam()).init(W), count=jnp.int32(n))
+
+
+def test_paddles_recorded_powers_give_the_step():
+    case = h.cases("paddle_sgd_adam_lamb")["adam_defaults"]
+    saved = {
+        f"{k}_{slot}_0": x
+        for slot, xs in case["final_state"].items()
+        for k, x in xs.items()
+    }
+    params = h.arrays(case["params"], "float32")
+    state = import_state(saved, ox.adam().init(params), params, "paddle")
+    assert ox.metrics(state)["step"] == len(case["steps"])
+    popart = export_state(state, params, "popart")
+    assert popart["Step___w"] == 8
+    h.assert_close(popart["Accl2___b"], np.array(saved["b_moment2_0"]))
+
+
+def test_an_underflowed_power_gives_way_to_the_other_or_to_the_user():
+    for n in (0, 900, 50_000):
+        assert (
+            ox.metrics(
+                import_state(export_state(at_step(n), W, "paddle"), ADAM, W, "paddle")
+            )["step"]
+            == n
+        )
+    adamax = at_step(2000, ox.adamax())
+    saved = export_state(adamax, W, "paddle")
+    with pytest.raises(ValueError, match="underflowed"):
+        import_state(saved, adamax, W, "paddle")
+    assert ox.metrics(import_state(saved, adamax, W, "paddle", step=5))["step"] == 5
+
+
+def test_steps_that_disagree_or_are_absent():
+    params = h.tree()
+    state = ox.adam().init(params)
+    saved = {**export_state(state, params, "torch"), "bias.step": 3}
+    with pytest.raises(ValueError, match=r"disagree: 3 in 'bias.step', 0 in"):
+        import_state(saved, state, params, "torch")
+    assert ox.metrics(import_state(saved, state, params, "torch", step=3))["step"] == 3
+    state = ox.sgd(0.1, 0.9).init(params)
+    with pytest.warns(match="no step count"):
+        import_state(export_state(state, params, "torch"), state, params, "torch")
+
+
+def test_everything_that_does_not_fit_is_in_one_error():
+    saved = {"Accl1___w": np.ones((3, 2)), "Step___w": 1, "Accl1___x": 0}
+    with pytest.raises(ValueError, match="do not fit") as error:
+        import_state(saved, ADAM, W, "popart")
+    assert str(error.value).splitlines()[1:] == [
+        "  missing: Accl2___w",
+        "  surplus: Accl1___x",
+        "  misshapen: Accl1___w is float64[3, 2], not float[2, 3] (see transpose)",
+    ]
+
+
+@pytest.mark.parametrize("make", models.MODELS)
+@pytest.mark.parametrize("convention", ["torch", "paddle", "popart", "optaxx"])
+def test_round_trips_on_every_kind_of_model(make, convention):
+    model, tx = make(), ox.adamax()
+    _, state = h.run(tx, model.params, [model.params] * 2)
+    saved = export_state(state, model.params, convention)
+    assert any(model.kernel in key for key in saved)
+    chex.assert_trees_all_equal(
+        import_state(saved, tx.init(model.params), model.params, convention), state
+    )
+
+
+UNNAMED = {"state": {}, "param_groups": [{"params": [0]}]}
+ROW = {"w": ox.IndexedSlices([0], np.ones((1, 3)), (2, 3))}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: export_state(ADAM, W, "keras"), "convention must be one of"),
+        (lambda: export_state(ADAM, W, "optaxx", transpose="w"), "takes no 'transpose'"),
+        (lambda: export_state(ADAM, W, "torch", names={"a": "x"}), "names has 'x'"),
+        (lambda: export_state(ADAM, W, "torch", names={"a": "w", "b": "w"}), "pair each"),
+        (lambda: export_state(optax.adam(0.1).init(W), W, "paddle"), "pass betas"),
+        (lambda: export_state(ox.radam().init(W), W, "popart"), "popart has no radam"),
+        (lambda: export_state(optax.rmsprop(0.1).init(W), W, "torch"), "no state of"),
+        (lambda: export_state((ADAM, ADAM), W, "torch"), "Two rules"),
+        (
+            lambda: export_state(h.run(ox.deferred_momentum(0.1), W, [ROW])[1], W, "torch"),
+            "catch_up",
+        ),
+        (
+            lambda: export_state(
+                h.run(optax.MultiSteps(ox.adam(), 2), W, [W])[1], W, "torch"
+            ),
+            "mid-acc",
+        ),
+        (lambda: import_state(UNNAMED, ADAM, W, "torch"), "no parameter names"),
+        (lambda: import_state(UNNAMED, ADAM, W, "torch", names=["w", "w"]), "1 parameters"),
+        (
+            lambda: import_state(
+                {**export_state(ADAM, W, "popart"), "Step___w": 0.9}, ADAM, W, "popart"
+            ),
+            "no whole number",
+        ),
+        (
+            lambda: import_state(
+                export_state(at_step(9), W, "paddle"), ox.adam(b1=0.8).init(W), W, "paddle"
+            ),
+            "betas|disagree",
+        ),
+    ],
+)
+def test_misuse_raises(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_no_other_framework_is_imported():
+    code = "import optaxx, sys; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert not {"torch", "paddle", "flax", "equinox"} & set(loaded.stdout.split())

@@ -1,0 +1,173 @@
+"""Sharded weights and state. `make test` runs this file again with eight CPU devices."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import NamedSharding, P
+from jax.sharding import AxisType
+
+import optaxx as ox
+from tests import helpers as h
+from tests.table import TABLE
+
+pytestmark = pytest.mark.skipif(
+    jax.device_count() != 8, reason="needs JAX_NUM_CPU_DEVICES=8"
+)
+SPECS = {"bias": P(), "kernel": P("data", "model"), "table": P("data", None)}
+STACK = ox.dynamic_loss_scale(
+    ox.master_weights(ox.lookahead(ox.lamb(0.1), period=2)), init_scale=1
+)
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def mesh(request):
+    return jax.make_mesh((4, 2), ("data", "model"), (request.param,) * 2)
+
+
+def place(tree, mesh, specs=SPECS):
+    def put(name, x):
+        return jax.device_put(
+            x, NamedSharding(mesh, P("data") if h.is_sparse(x) else specs[name])
+        )
+
+    return {name: put(name, x) for name, x in tree.items()}
+
+
+def sparse_gradients(n):
+    """With twelve ids, so that they can be split over the data axis as a batch's are."""
+    return [{**g, "table": g["table"] + g["table"]} for g in h.sparse_gradients(n)]
+
+
+def assert_same_shardings(actual, expected):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim), (
+            a.shape,
+            a.sharding,
+            b.sharding,
+        )
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
+    tx, grads = TABLE[name].make(0.1), sparse_gradients(3)
+    expected, _ = ox.catch_up(*h.run(tx, h.tree(), grads))
+    with jax.set_mesh(mesh):
+        params = place(h.tree(), mesh)
+        start = tx.init(params)
+        end, state = h.run(tx, params, [place(g, mesh) for g in grads], start)
+        h.assert_close(jax.jit(ox.catch_up)(end, state)[0], expected)
+        states = [start, state]
+        if mesh.explicit_axes:
+            dense = place(h.tree(1), mesh)
+            after = jax.jit(tx.update)(dense, start, params)[1]
+            assert jax.tree.map(jax.typeof, after) == jax.tree.map(jax.typeof, start)
+            states.append(tx.update(dense, start, params)[1])
+    weights = {x.shape: x for x in params.values() if x.ndim == 2}
+    for x in jax.tree.leaves((end, states)):
+        assert_same_shardings(x, weights.get(x.shape, x))
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [
+        dict.fromkeys(SPECS, P()),
+        {"bias": P(), "kernel": P(None, "model"), "table": P("model")},
+    ],
+)
+@pytest.mark.parametrize("jit_init", [False, True])
+def test_shard_state(mesh, specs, jit_init):
+    def with_odd(tree):
+        return {**tree, "odd": jnp.ones((7, 3), jnp.float16)}
+
+    whole, grads = with_odd(h.tree(0, jnp.float16)), list(map(with_odd, h.gradients(3)))
+    _, expected = h.run(STACK, whole, grads)
+    tx, specs = ox.shard_state(STACK, mesh, "data"), {**specs, "odd": P()}
+    with jax.set_mesh(mesh):
+        params = place(whole, mesh, specs)
+        start = (jax.jit(tx.init) if jit_init else tx.init)(params)
+        end, state = h.run(tx, params, [place(g, mesh, specs) for g in grads], start)
+    h.assert_close(state, expected)
+    assert_same_shardings(end, params)
+    if mesh.explicit_axes or not jit_init:
+        assert_same_shardings(state, start)
+    for field in ("mu", "nu", "master", "slow"):
+        for tree in (optax.tree.get(s, field) for s in (start, state)):
+            assert all(
+                4 * tree[k].addressable_shards[0].data.size <= tree[k].size for k in SPECS
+            )
+
+
+def test_shard_state_with_a_lazy_table_and_a_checkpoint(mesh):
+    inner, grads = ox.lazy(ox.master_weights(ox.adam(0.1))), sparse_gradients(2)
+    whole, specs = h.tree(0, jnp.bfloat16), dict.fromkeys(SPECS, P())
+    _, expected = h.run(inner, whole, grads)
+    tx = ox.shard_state(inner, mesh, "data")
+    with jax.set_mesh(mesh):
+        params = place(whole, mesh, specs)
+        end, state = h.run(tx, params, [place(g, mesh, specs) for g in grads])
+        saved = ox.interop.export_state(expected, whole, "optaxx")
+        restored = ox.interop.import_state(saved, tx.init(params), params, "optaxx")
+    assert_same_shardings((end, restored), (params, state))
+    h.assert_close(state, restored)
+
+
+@pytest.mark.parametrize(
+    "tx", [ox.dynamic_loss_scale(ox.lazy(ox.adam())), ox.deferred_momentum(0.1)]
+)
+def test_a_row_sharded_table_is_never_gathered(mesh, tx):
+    def step(params, state, ids):
+        def loss(p):
+            where = {"out_sharding": P("data")} if mesh.explicit_axes else {}
+            return jnp.sin(p["table"].at[ids].get(**where)).sum()
+
+        params, state = ox.catch_up(params, state, {"table": ids})
+        return h.stepper(tx)(
+            params, state, ox.sparse_value_and_grad(loss, "table")(params)[1]
+        )
+
+    whole, ids = {"table": jnp.ones((40_000, 16))}, jnp.arange(64) * 599
+    with jax.set_mesh(mesh):
+        params = place(whole, mesh)
+        args = params, tx.init(params), jax.device_put(ids, P("data"))
+        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*args).compile()
+        end, _ = compiled(*args)
+    assert "f32[10000,16]" in compiled.as_text()
+    assert not re.search(r"\[40000[,\]]", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < 10_000 * 16 * 4
+    assert jnp.nonzero(jax.device_get(end["table"])[:, 0] != 1)[0].tolist() == ids.tolist()
+
+
+def test_half_precision_norms_gather_nothing(mesh):
+    tx = ox.dynamic_loss_scale(
+        optax.chain(ox.clip_by_global_norm(1.0), ox.lamb(state_dtype="bfloat16"))
+    )
+    with jax.set_mesh(mesh):
+        params = [jax.device_put(jnp.ones((512, 384), jnp.float16), P("data", "model"))] * 2
+        compiled = jax.jit(h.stepper(tx)).lower(params, tx.init(params), params).compile()
+    assert "all-reduce" in compiled.as_text()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map_norms_cover_all_shards_or_raise(check_vma):
+    mesh = jax.make_mesh((4, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    inner = optax.chain(ox.clip_by_global_norm(1.0), ox.clip_by_norm(0.5), ox.lamb(0.1))
+    tx, grads = ox.skip_nonfinite(ox.prune(inner, 30)), h.gradients(3)
+    grads[1]["kernel"] = grads[1]["kernel"].at[7, 3].set(jnp.inf)  # On one device only.
+
+    def train(params, grads):
+        state = tx.init(params)
+        for g in grads:
+            params, state = h.stepper(tx)(params, state, g)
+        return params, ox.metrics(state)
+
+    specs = {"in_specs": (SPECS, [SPECS] * 3), "out_specs": (SPECS, P())}
+    sharded = jax.jit(jax.shard_map(train, mesh=mesh, check_vma=check_vma, **specs))
+    if check_vma:
+        h.assert_close(sharded(h.tree(), grads), jax.jit(train)(h.tree(), grads))
+    else:
+        with pytest.raises(ValueError, match="check_vma"):
+            sharded(h.tree(), grads)
