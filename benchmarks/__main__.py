@@ -3,20 +3,23 @@
 import argparse
 import re
 from importlib.metadata import version
+from pathlib import Path
 
 import jax
 import numpy as np
 
-from benchmarks import dense, harness, pytorch, recommender, sparse
+from benchmarks import chart, dense, harness, pytorch, recommender, sparse
+from benchmarks.chart import Ratios
 
 CASES = dense.CASES | sparse.CASES | recommender.CASES
 
 
-def row(name: str, case: harness.Case, rounds: int, bandwidth: float) -> str:
+def row(name: str, case: harness.Case, rounds: int, bandwidth: float) -> tuple[str, Ratios]:
     slow = name.startswith("Compile")  # A round takes up to two minutes.
     times = harness.measure(case.contenders, *((1, 0) if slow else (rounds, 1)))
     ours = np.array(times.pop("optaxx"))
     low, median, high = np.percentile(ours, [25, 50, 75])
+    ratios = {peer: float(np.median(t / ours)) for peer, t in times.items()}
     used = case.contenders["optaxx"].temporaries
     cells = [
         name,
@@ -24,9 +27,9 @@ def row(name: str, case: harness.Case, rounds: int, bandwidth: float) -> str:
         "" if slow else f"{(high - low) / median:.0%}",
         "" if used is None else f"{used / case.model_bytes:.1%}",
         f"{case.floor_bytes / median / bandwidth:.0%}" if case.floor_bytes else "",
-        ", ".join(f"{peer} {np.median(t / ours):.2f}x" for peer, t in times.items()),
+        ", ".join(f"{peer} {x:.{2 if x < 10 else 0}f}x" for peer, x in ratios.items()),
     ]
-    return f"| {' | '.join(cells)} |"
+    return f"| {' | '.join(cells)} |", ratios
 
 
 def main() -> None:
@@ -35,6 +38,7 @@ def main() -> None:
         "pattern", nargs="?", default="", help="run the matching cases only"
     )
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
+    parser.add_argument("--chart", type=Path, help="draw the ratios (needs matplotlib)")
     args = parser.parse_args()
     names = [name for name in CASES if re.search(args.pattern, name, re.IGNORECASE)]
     if not names or args.rounds < 1:
@@ -49,8 +53,12 @@ def main() -> None:
     )
     print("| Step | ms | Spread | Temporaries | Bandwidth | Peer's time over ours |")
     print("|---|--:|--:|--:|--:|---|")
+    results = {}
     for name in names:
-        print(row(name, CASES[name](), args.rounds, bandwidth), flush=True)
+        line, results[name] = row(name, CASES[name](), args.rounds, bandwidth)
+        print(line, flush=True)
+    if args.chart:
+        chart.save(args.chart, results)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Compiled temporaries, which decide the speed on CPU and do not depend on noise."""
 
 import math
+import re
 
 import flax.linen as nn
 import jax
@@ -126,3 +127,24 @@ def test_pruning_needs_at_most_one_copy_of_the_weights(shapes):
 def test_a_pruning_schedule_keeps_the_step_small():
     tx = ox.prune(ADAMW, optax.linear_schedule(0, 50, 1000))
     assert share(tx, TREES["matrices"], jnp.float32) < 0.05
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_cpu_tricks_stay_on_the_cpu(platform):
+    dense = [jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)] * 2
+    rows = ox.IndexedSlices([1], jnp.ones((1, 512)), (512, 512))
+
+    def lowered(tx, grads):
+        step = jax.export.export(jax.jit(h.stepper(tx)), platforms=[platform])
+        return step(dense, jax.eval_shape(tx.init, dense), grads).mlir_module()
+
+    lamb = lowered(ox.skip_nonfinite(ox.lamb(state_dtype=jnp.bfloat16)), dense)
+    plain_divides = 2  # One in each leaf's Adam direction.
+    divides = len(re.findall(r"stablehlo.divide.*tensor<512x512xf32>", lamb))
+    used = {
+        "blocks": "x32x8x" in lamb,
+        "barrier": "optimization_barrier" in lamb,
+        "turns": divides > plain_divides,
+        "row loop": "stablehlo.dynamic_update_slice" in lowered(ox.sgd(0.1), [rows, rows]),
+    }
+    assert used == dict.fromkeys(used, platform == "cpu")

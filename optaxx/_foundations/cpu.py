@@ -16,8 +16,6 @@ T = TypeVar("T")
 
 # 32 terms is the most that LLVM unrolls, and 8 floats fill a vector register.
 _TERMS, _LANES = 32, 8
-SMALL = 4096
-"""A leaf with fewer entries is not worth a trick."""
 
 
 def on_one_cpu(tuned: Callable[..., T], plain: Callable[..., T], *args: Any) -> T:

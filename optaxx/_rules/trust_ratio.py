@@ -13,6 +13,8 @@ from optaxx._foundations.masks import Mask
 from optaxx._foundations.slices import coalesced, is_sparse, scaled
 from optaxx._foundations.states import TrustRatioState
 
+_LARGE = 2**16  # Smaller leaves gain more from running side by side than from taking turns.
+
 
 def scale_by_trust_ratio(
     *, max_weight_norm: Scalar | None = None, mask: Mask = None
@@ -57,13 +59,14 @@ def scale_by_trust_ratio(
         chosen = [i for i, flag in enumerate(leaves.selected(mask)) if flag]
         if not chosen:
             return leaves.replace(out), state
-        directions, squares = cpu.on_one_cpu(
-            _measure_in_turn, _measure, [out[i] for i in chosen]
-        )
+        large = [i for i in chosen if not is_sparse(out[i]) and out[i].size >= _LARGE]
+        in_turn = cpu.on_one_cpu(_measure_in_turn, _measure, [out[i] for i in large])
+        measured = dict(zip(large, in_turn, strict=True))
         weight_squares = norms.sums_of_squares(weights[i] for i in chosen)
         ratios = dict(state.trust_ratios)
-        for i, x, xx, ww in zip(chosen, directions, squares, weight_squares, strict=True):
-            ratio = _ratio(ww, xx, cap)
+        for i, weight_square in zip(chosen, weight_squares, strict=True):
+            x, square = measured.get(i) or _measure([out[i]])[0]
+            ratio = _ratio(weight_square, square, cap)
             out[i], ratios[leaves.names[i]] = scaled(x, ratio), ratio.astype(jnp.float32)
         return leaves.replace(out), TrustRatioState(ratios)
 
@@ -77,16 +80,14 @@ def _ratio(weight_square: jax.Array, square: jax.Array, cap: Any) -> jax.Array:
     return jnp.where((top == 0) | (square == 0), 1, top / jnp.sqrt(square))
 
 
-def _measure(directions: list[Any]) -> tuple[list[Any], list[jax.Array]]:
-    return directions, norms.sums_of_squares(directions)
+def _measure(directions: list[Any]) -> list[tuple[Any, jax.Array]]:
+    """Each direction with its squared norm."""
+    return list(zip(directions, norms.sums_of_squares(directions), strict=True))
 
 
-def _measure_in_turn(directions: list[Any]) -> tuple[list[Any], list[jax.Array]]:
-    """Like `_measure`, with one large direction in memory at a time."""
-    out, squares, previous = [], [], None
+def _measure_in_turn(directions: list[Any]) -> list[tuple[Any, jax.Array]]:
+    """Like `_measure`, with one direction in memory at a time."""
+    out: list[tuple[Any, jax.Array]] = []
     for x in directions:
-        large = not is_sparse(x) and x.size >= cpu.SMALL
-        out.append(cpu.after(previous, x) if large and previous is not None else x)
-        squares += norms.sums_of_squares(out[-1:])
-        previous = squares[-1] if large else previous
-    return out, squares
+        out += _measure([cpu.after(out[-1][1], x) if out else x])
+    return out
