@@ -2,9 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN = $(VENV)/bin
-SELECT ?=
+PYTEST = $(BIN)/python -m pytest -q -n auto
 
-.PHONY: setup demo test lint bench
+# Setup compiles nothing ahead, so each of the tests' many processes would do it again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test lint docs notebooks bench
 
 setup: $(VENV)/.has-$(EXTRAS)
 
@@ -18,13 +21,22 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 demo: $(VENV)/.has-plot
 	$(BIN)/python -m optaxx.demo $(ARGS)
 
+# Twice, because JAX fixes its number of devices when it starts.
 test: setup
-	$(BIN)/python -m pytest -q -n auto $(SELECT)
+	$(PYTEST) --ignore tests/test_devices.py $(ARGS)
+	JAX_NUM_CPU_DEVICES=8 $(PYTEST) tests/test_devices.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/mkdocs build --strict
+
+notebooks: setup
+	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,5 +1,7 @@
 """Settings for the tests and the doctests."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,6 +10,8 @@ from hypothesis import HealthCheck, Phase, settings
 
 import optaxx
 
+# Tests spend their time compiling. This spares LLVM's passes, and none of XLA's own.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile(
     "seeded",
@@ -32,3 +36,9 @@ def _doctest_names(doctest_namespace):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def full_speed(monkeypatch):
+    """Lets a child process that does real training optimise its code."""
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].partition(" ")[2])

@@ -34,9 +34,7 @@ def row(name: str, case: harness.Case, rounds: int, bandwidth: float) -> tuple[s
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "pattern", nargs="?", default="", help="run the matching cases only"
-    )
+    parser.add_argument("pattern", nargs="?", default="", help="run the matching cases only")
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
     parser.add_argument("--chart", type=Path, help="draw the ratios (needs matplotlib)")
     args = parser.parse_args()

@@ -30,11 +30,7 @@ def model(tree: str, grad_dtype: Any = jnp.float32) -> tuple[list[Any], list[Any
 
 
 def compare(
-    ours: Any,
-    stock: Any,
-    tree: str = "transformer",
-    dtype: Any = jnp.float32,
-    **torch: bool,
+    ours: Any, stock: Any, tree: str = "transformer", dtype: Any = jnp.float32, **torch: bool
 ) -> Case:
     params, grads, size = model(tree, dtype)
     contenders = {
@@ -78,9 +74,7 @@ def deberta() -> Case:
     half = optax.tree.cast(wide, jnp.float16)
     ours = optaxx.recipes.deberta(10**6, fp16=True, lookahead_k=5)
     rate = optax.warmup_cosine_decay_schedule(0, 5e-5, 10**5, 10**6)
-    chain = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.01)
-    )
+    chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.01))
     stock = optax.lookahead(stock_loss_scale(chain), 5, 0.5)
 
     def init(_: Any) -> Any:

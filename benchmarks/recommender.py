@@ -54,14 +54,8 @@ def in_pytorch(params: Any, batches: Any) -> harness.Contender:
 
 def train_step(rows: int) -> Case:
     rng = np.random.default_rng(0)
-    shapes = {
-        "items": (rows, WIDTH),
-        "hidden": (ITEMS * WIDTH, HIDDEN),
-        "output": (HIDDEN,),
-    }
-    params = {
-        k: jnp.asarray(0.1 * rng.standard_normal(s, np.float32)) for k, s in shapes.items()
-    }
+    shapes = {"items": (rows, WIDTH), "hidden": (ITEMS * WIDTH, HIDDEN), "output": (HIDDEN,)}
+    params = {k: jnp.asarray(0.1 * rng.standard_normal(s, np.float32)) for k, s in shapes.items()}
     ids = [draw_ids(rng, rows).reshape(-1, ITEMS) for _ in range(64)]
     batches = [(x, rng.integers(2, size=len(x)).astype(np.float32)) for x in ids]
     sparse = optaxx.sparse_value_and_grad(loss, "items")

@@ -42,9 +42,7 @@ def dense_peers(tx: Any, table: Any, slices: list[Any]) -> dict[str, harness.Con
 
     return {
         "optax": harness.jitted(step, tx, table, slices),
-        "optax given the dense gradient": harness.optimizer(
-            tx, table, [slices[0].to_dense()]
-        ),
+        "optax given the dense gradient": harness.optimizer(tx, table, [slices[0].to_dense()]),
     }
 
 
@@ -69,9 +67,7 @@ def table_size() -> Case:
 def deferred_momentum() -> Case:
     table, _, slices = problem(1_000_000)
     tx = optaxx.deferred_momentum(0.01, nesterov=True, l2_decay=1e-4)
-    stock = optax.chain(
-        optax.add_decayed_weights(1e-4), optax.sgd(0.01, 0.9, nesterov=True)
-    )
+    stock = optax.chain(optax.add_decayed_weights(1e-4), optax.sgd(0.01, 0.9, nesterov=True))
 
     def step(params: Any, state: Any, grads: Any) -> Any:
         params, state = optaxx.catch_up(params, state, {"table": grads.indices})

@@ -52,9 +52,7 @@ class Transformer(nnx.Module):
         """The loss of predicting each next byte, in nats."""
         x = self.bytes(windows[:, :-1]) + self.positions(jnp.arange(CONTEXT)[None])
         logits = self.head(self.norm(self.blocks(x))).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(
-            logits, windows[:, 1:]
-        ).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
 
 @nnx.jit
@@ -78,9 +76,7 @@ def main() -> None:
     parser.set_defaults(fp16=True, learning_rate=1e-3)
     args = parser.parse_args()
     try:
-        tx = optaxx.flags.optimizer_from_args(
-            args, args.steps, accumulation_steps=args.accumulate
-        )
+        tx = optaxx.flags.optimizer_from_args(args, args.steps, accumulation_steps=args.accumulate)
     except ValueError as error:
         parser.error(str(error))
 

@@ -32,9 +32,7 @@ def token_loss(params: Any, source: jax.Array, target: jax.Array) -> jax.Array:
     return Translator().apply(params, source, target).sum() / jnp.sum(target != PAD)
 
 
-def risk(
-    params: Any, source: jax.Array, candidates: jax.Array, bleu: jax.Array
-) -> jax.Array:
+def risk(params: Any, source: jax.Array, candidates: jax.Array, bleu: jax.Array) -> jax.Array:
     nll = Translator().apply(
         params, source.repeat(bleu.shape[1], 0), candidates.reshape(-1, LENGTH)
     )
@@ -105,9 +103,9 @@ def main() -> None:
             loss = token_loss(params, *valid)
             bleu = corpus_bleu(params, *valid, args.beam) if control.eval_bleu else None
             state = control.plateau.report(state, loss)
-            rate = optaxx.metrics(state)["learning_rate"]
+            scale = optaxx.metrics(state)["plateau_scale"]
             print(
-                f"step {i:5}: loss {loss:.3f}, rate {rate:.1e}"
+                f"step {i:5}: loss {loss:.3f}, rate x{scale:g}"
                 + (f", BLEU {bleu:.1f}" if control.eval_bleu else "")
             )
         stop = control.stopping.update(stop, hours=clock(), loss=loss, score=bleu)
@@ -127,9 +125,7 @@ def main() -> None:
             candidates = beam_search(params, words, beam)
             scores = [
                 [BLEU.sentence_score(text(c), [text(truth)]).score for c in row]
-                for row, truth in zip(
-                    np.asarray(candidates), np.asarray(truths), strict=True
-                )
+                for row, truth in zip(np.asarray(candidates), np.asarray(truths), strict=True)
             ]
             params, state = step(
                 tx, risk, params, state, words, candidates, shard(np.float32(scores))
@@ -137,7 +133,8 @@ def main() -> None:
 
     zeros = sum(int(jnp.sum(x == 0)) for x in jax.tree.leaves(params))
     print(
-        f"Test loss {token_loss(params, *test):.3f}; {zeros / optax.tree.size(params):.1%} of weights are zero"
+        f"Test loss {token_loss(params, *test):.3f}; "
+        f"{zeros / optax.tree.size(params):.1%} of weights are zero"
     )
     if control.eval_bleu:
         print(f"Test BLEU {corpus_bleu(params, *test, args.beam):.1f}")

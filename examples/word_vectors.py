@@ -55,9 +55,7 @@ def sample(tokens: np.ndarray, size: int, seed: int) -> tuple[np.ndarray, np.nda
     return tokens[at], tokens[np.column_stack([near, far])]
 
 
-def train(
-    mode: str, words: int, tokens: np.ndarray, held_out: Any, steps: int
-) -> dict[str, Any]:
+def train(mode: str, words: int, tokens: np.ndarray, held_out: Any, steps: int) -> dict[str, Any]:
     """Trains with `"dense"`, `"lazy"` or `"deferred"` momentum, evaluating five times."""
     model = SkipGram(words)
     rate = optaxx.warmup_schedule(5.0, steps, warmup_fraction=0.02)
@@ -104,9 +102,7 @@ def main() -> None:
     words, tokens, rest = load()
     held_out = sample(rest, 50_000, 0)
     print(f"{len(words):,} words, two tables {WIDTH} wide, {len(tokens):,} training tokens")
-    print(
-        f"Accuracy: the true neighbour among {NEGATIVES + 1} words, in held-out speeches\n"
-    )
+    print(f"Accuracy: the true neighbour among {NEGATIVES + 1} words, in held-out speeches\n")
     print(f"{'':10}{'loss':>8}{'accuracy':>10}{'ms a step':>11}{'seconds':>9}")
     for mode in ("dense", "lazy", "deferred"):
         run = train(mode, len(words), tokens, held_out, steps)

@@ -26,6 +26,7 @@ from optaxx._wrappers.sharding import shard_state
 from optaxx._wrappers.skipping import skip_nonfinite
 from optaxx._wrappers.sparse_grad import sparse_value_and_grad
 from optaxx._wrappers.stopping import EarlyStopping, StopReason
+from optaxx._wrappers.summary import summary
 
 __all__ = [
     "EarlyStopping",
@@ -66,6 +67,7 @@ __all__ = [
     "skip_nonfinite",
     "sparse_momentum",
     "sparse_value_and_grad",
+    "summary",
     "trust_ratios",
     "warmup_schedule",
 ]

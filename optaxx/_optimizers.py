@@ -53,9 +53,7 @@ def adamax(
         [-0.5  0.5]
     """
     before, after = _decays(weight_decay, l2_decay, l1_decay, mask)
-    rule = scale_by_adamax(
-        b1, b2, eps, eps_placement=eps_placement, state_dtype=state_dtype
-    )
+    rule = scale_by_adamax(b1, b2, eps, eps_placement=eps_placement, state_dtype=state_dtype)
     return optax.chain(before, rule, after, scale_by_learning_rate(learning_rate))
 
 
@@ -95,9 +93,7 @@ def adam(
         [-1.25  1.5 ]
     """
     before, after = _decays(weight_decay, l2_decay, l1_decay, mask)
-    rule = scale_by_adam(
-        b1, b2, eps, bias_correction=bias_correction, state_dtype=state_dtype
-    )
+    rule = scale_by_adam(b1, b2, eps, bias_correction=bias_correction, state_dtype=state_dtype)
     return optax.chain(before, rule, after, scale_by_learning_rate(learning_rate))
 
 

@@ -40,9 +40,7 @@ def is_sparse(x):
 
 
 def densify(grads):
-    return jax.tree.map(
-        lambda g: g.to_dense() if is_sparse(g) else g, grads, is_leaf=is_sparse
-    )
+    return jax.tree.map(lambda g: g.to_dense() if is_sparse(g) else g, grads, is_leaf=is_sparse)
 
 
 def stack(trees):
@@ -99,9 +97,7 @@ def arrays(recorded, dtype):
 def assert_state(actual, recorded, tolerance):
     """A recording's state tolerance is relative to each tensor's largest magnitude."""
     for name, expected in recorded.items():
-        assert_close(
-            actual[name], np.array(expected), 0, tolerance * np.abs(expected).max()
-        )
+        assert_close(actual[name], np.array(expected), 0, tolerance * np.abs(expected).max())
 
 
 def replay(tx, case, dtype, grads=None, state=None):

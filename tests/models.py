@@ -70,18 +70,13 @@ def linen(dtype=None):
     module = Linen(dtype)
     params = module.init(jax.random.key(0), jnp.arange(2))["params"]
     return Model(
-        params,
-        lambda p, ids: module.apply({"params": p}, ids),
-        "embed.embedding",
-        "value.kernel",
+        params, lambda p, ids: module.apply({"params": p}, ids), "embed.embedding", "value.kernel"
     )
 
 
 def flax_nnx(dtype=None):
     graph, params = nnx.split(Nnx(dtype))
-    return Model(
-        params, lambda p, ids: nnx.merge(graph, p)(ids), "embed.embedding", "value.kernel"
-    )
+    return Model(params, lambda p, ids: nnx.merge(graph, p)(ids), "embed.embedding", "value.kernel")
 
 
 def equinox():

@@ -34,9 +34,7 @@ TABLE = {
         lambda lr, r=0.5: ox.sparse_momentum(lr, nesterov=True, rescale_grad=r)
     ),
     "trust_ratio": Entry(lambda lr: then_rate(ox.scale_by_trust_ratio(), lr=lr), 0.02),
-    "clip_by_global_norm": Entry(
-        lambda lr, c=4.0: then_rate(ox.clip_by_global_norm(c), lr=lr)
-    ),
+    "clip_by_global_norm": Entry(lambda lr, c=4.0: then_rate(ox.clip_by_global_norm(c), lr=lr)),
     "clip_by_norm": Entry(lambda lr, c=2.0: then_rate(ox.clip_by_norm(c), lr=lr)),
     "clip_by_value": Entry(lambda lr, c=0.5: then_rate(ox.clip_by_value(-c, c), lr=lr)),
     "skip_nonfinite": Entry(lambda lr: ox.skip_nonfinite(ox.sgd(lr, 0.5))),
@@ -61,21 +59,12 @@ TABLE = {
             ox.adam, [{"mask": "table", "lr_scale": scale, "b1": 0.8}], learning_rate=lr
         )
     ),
-    "prune": Entry(
-        lambda lr, p=2.0: ox.prune(ox.adam(lr), p, period=2), reads_weights=True
-    ),
+    "prune": Entry(lambda lr, p=2.0: ox.prune(ox.adam(lr), p, period=2), reads_weights=True),
     "prune_once": Entry(lambda lr: ox.prune(ox.sgd(lr), 2), reads_weights=True),
-    "plateau": Entry(
-        lambda lr, n=1, f=0.5: optax.chain(ox.sgd(lr), ox.scale_on_plateau(n, f))
-    ),
+    "plateau": Entry(lambda lr, n=1, f=0.5: optax.chain(ox.sgd(lr), ox.scale_on_plateau(n, f))),
     "deberta": Entry(
         lambda lr: ox.recipes.deberta(
-            400,
-            learning_rate=lr,
-            warmup_proportion=0,
-            fp16=True,
-            loss_scale=1,
-            lookahead_k=2,
+            400, learning_rate=lr, warmup_proportion=0, fp16=True, loss_scale=1, lookahead_k=2
         ),
         reads_weights=True,
         takes_schedule=False,

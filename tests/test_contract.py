@@ -11,6 +11,8 @@ import optaxx as ox
 from tests import helpers as h
 from tests.table import TABLE
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture(params=TABLE)
 def entry(request):
@@ -32,9 +34,7 @@ def test_converges_under_jit_and_scan(tx):
     def step(carry, _):
         return h.stepper(tx)(*carry, optax.tree.sub(carry[0], target)), None
 
-    (end, _), _ = jax.jit(lambda c: jax.lax.scan(step, c, length=300))(
-        (start, tx.init(start))
-    )
+    (end, _), _ = jax.jit(lambda c: jax.lax.scan(step, c, length=300))((start, tx.init(start)))
     before, after = (optax.tree.norm(optax.tree.sub(p, target)) for p in (start, end))
     assert after < 0.1 * before
 
@@ -88,9 +88,7 @@ def test_map_params_finds_exactly_the_weight_shaped_state(tx):
     state = tx.init(h.tree())
     marked = optax.tree.map_params(tx, lambda _: "weight", state)
     for x, mark in zip(jax.tree.leaves(state), jax.tree.leaves(marked), strict=True):
-        assert isinstance(mark, str) == (
-            x.shape in h.SHAPES.values() and x.dtype != "int32"
-        )
+        assert isinstance(mark, str) == (x.shape in h.SHAPES.values() and x.dtype != "int32")
 
 
 def test_initialises_from_shapes(entry, tx):
@@ -102,13 +100,8 @@ def test_initialises_from_shapes(entry, tx):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_sparse_gradient_means_its_dense_form(entry, tx, axis):
-    grads, start = (
-        h.sparse_gradients(4, axis),
-        ox.apply_pruning(h.tree(), tx.init(h.tree())),
-    )
-    (sparse, _), (dense, _) = (
-        ox.catch_up(*h.run(tx, start, g)) for g in (grads, h.densify(grads))
-    )
+    grads, start = (h.sparse_gradients(4, axis), ox.apply_pruning(h.tree(), tx.init(h.tree())))
+    (sparse, _), (dense, _) = (ox.catch_up(*h.run(tx, start, g)) for g in (grads, h.densify(grads)))
     if entry.lazy:
         del sparse["table"], dense["table"]
     h.assert_close(sparse, dense)

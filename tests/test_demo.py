@@ -12,16 +12,8 @@ TEXT = "Voilà un café, naïve déjà vu.\nSecond line.\n" * 400
 
 
 @pytest.mark.program
-def test_beats_the_frequency_baseline_and_plots(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "optaxx.demo",
-        "--steps",
-        "120",
-        "--plot",
-        "curves.png",
-    ]
+def test_beats_the_frequency_baseline_and_plots(tmp_path, full_speed):
+    command = [sys.executable, "-m", "optaxx.demo", "--steps", "120", "--plot", "curves.png"]
     out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     loss, baseline = re.search(r"Held-out loss +(\S+) .*: (\S+)\)", out.stdout).groups()
     assert float(loss) < 0.7 * float(baseline)
@@ -30,9 +22,7 @@ def test_beats_the_frequency_baseline_and_plots(tmp_path):
     assert [p.read_bytes()[1:4] for p in tmp_path.iterdir()] == [b"PNG"]
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_unicode_reads_alike(tmp_path, encoding):
     (tmp_path / "a").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert _text.read(tmp_path / "a") == TEXT.strip().encode()

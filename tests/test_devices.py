@@ -13,13 +13,12 @@ import optaxx as ox
 from tests import helpers as h
 from tests.table import TABLE
 
-pytestmark = pytest.mark.skipif(
-    jax.device_count() != 8, reason="needs JAX_NUM_CPU_DEVICES=8"
-)
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.skipif(jax.device_count() != 8, reason="needs JAX_NUM_CPU_DEVICES=8"),
+]
 SPECS = {"bias": P(), "kernel": P("data", "model"), "table": P("data", None)}
-STACK = ox.dynamic_loss_scale(
-    ox.master_weights(ox.lookahead(ox.lamb(0.1), period=2)), init_scale=1
-)
+STACK = ox.dynamic_loss_scale(ox.master_weights(ox.lookahead(ox.lamb(0.1), period=2)), init_scale=1)
 
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
@@ -29,9 +28,7 @@ def mesh(request):
 
 def place(tree, mesh, specs=SPECS):
     def put(name, x):
-        return jax.device_put(
-            x, NamedSharding(mesh, P("data") if h.is_sparse(x) else specs[name])
-        )
+        return jax.device_put(x, NamedSharding(mesh, P("data") if h.is_sparse(x) else specs[name]))
 
     return {name: put(name, x) for name, x in tree.items()}
 
@@ -43,11 +40,7 @@ def sparse_gradients(n):
 
 def assert_same_shardings(actual, expected):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert a.sharding.is_equivalent_to(b.sharding, a.ndim), (
-            a.shape,
-            a.sharding,
-            b.sharding,
-        )
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim), (a.shape, a.sharding, b.sharding)
 
 
 @pytest.mark.parametrize("name", TABLE)
@@ -72,10 +65,7 @@ def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
 
 @pytest.mark.parametrize(
     "specs",
-    [
-        dict.fromkeys(SPECS, P()),
-        {"bias": P(), "kernel": P(None, "model"), "table": P("model")},
-    ],
+    [dict.fromkeys(SPECS, P()), {"bias": P(), "kernel": P(None, "model"), "table": P("model")}],
 )
 @pytest.mark.parametrize("jit_init", [False, True])
 def test_shard_state(mesh, specs, jit_init):
@@ -95,9 +85,7 @@ def test_shard_state(mesh, specs, jit_init):
         assert_same_shardings(state, start)
     for field in ("mu", "nu", "master", "slow"):
         for tree in (optax.tree.get(s, field) for s in (start, state)):
-            assert all(
-                4 * tree[k].addressable_shards[0].data.size <= tree[k].size for k in SPECS
-            )
+            assert all(4 * tree[k].addressable_shards[0].data.size <= tree[k].size for k in SPECS)
 
 
 def test_shard_state_with_a_lazy_table_and_a_checkpoint(mesh):
@@ -124,9 +112,7 @@ def test_a_row_sharded_table_is_never_gathered(mesh, tx):
             return jnp.sin(p["table"].at[ids].get(**where)).sum()
 
         params, state = ox.catch_up(params, state, {"table": ids})
-        return h.stepper(tx)(
-            params, state, ox.sparse_value_and_grad(loss, "table")(params)[1]
-        )
+        return h.stepper(tx)(params, state, ox.sparse_value_and_grad(loss, "table")(params)[1])
 
     whole, ids = {"table": jnp.ones((40_000, 16))}, jnp.arange(64) * 599
     with jax.set_mesh(mesh):

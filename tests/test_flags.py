@@ -25,21 +25,16 @@ def test_debertas_defaults():
     "args",
     [
         parse("--fp16 True --opt_type admax --lookahead_k 2 --learning_rate 5e-2"),
-        parse(
-            "--fp16 --opt-type AdaMax --lookahead-k=2 --learning-rate .05 --with-radam no"
-        ),
+        parse("--fp16 --opt-type AdaMax --lookahead-k=2 --learning-rate .05 --with-radam no"),
         {"fp16": "ON", "opt-type": "admax", "lookahead_k": 2.0, "learning_rate": "5e-2"},
         {"fp16": 1, "opt_type": " admax", "--lookahead_k": "2", "Learning_Rate": 0.05}
         | {"epsilon": None, "batch_size": 8},
     ],
 )
 def test_every_spelling_builds_the_same_optimizer(args):
-    recipe = ox.recipes.deberta(
-        4, fp16=True, opt_type="admax", lookahead_k=2, learning_rate=0.05
-    )
+    recipe = ox.recipes.deberta(4, fp16=True, opt_type="admax", lookahead_k=2, learning_rate=0.05)
     runs = (
-        h.run(tx, h.tree(), h.gradients(3))
-        for tx in (flags.optimizer_from_args(args, 4), recipe)
+        h.run(tx, h.tree(), h.gradients(3)) for tx in (flags.optimizer_from_args(args, 4), recipe)
     )
     chex.assert_trees_all_equal(*runs)
 

@@ -12,10 +12,12 @@ import pytest
 import optaxx as ox
 from tests import helpers as h
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or jax.device_count() > 1,
-    reason="needs a lone CPU device",
-)
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.skipif(
+        jax.default_backend() != "cpu" or jax.device_count() > 1, reason="needs a lone CPU device"
+    ),
+]
 TREES = {
     "matrices": [(512, 2048), (2048, 512), (512,)] * 4,
     "odd": [(1_000_003,), (1009, 997), (101, 103, 107), (31, 37, 29, 33), (7,)] * 2,
@@ -26,9 +28,7 @@ ROWS, WIDTH = 1_000_000, 64
 
 def share(tx, shapes, grad_dtype, dtype=jnp.float32):
     """Temporaries over the model's size in float32."""
-    params, grads = (
-        [jax.ShapeDtypeStruct(s, t) for s in shapes] for t in (dtype, grad_dtype)
-    )
+    params, grads = ([jax.ShapeDtypeStruct(s, t) for s in shapes] for t in (dtype, grad_dtype))
     used = h.temporaries(h.stepper(tx), params, jax.eval_shape(tx.init, params), grads)
     return used / (4 * sum(map(math.prod, shapes)))
 
@@ -61,18 +61,9 @@ SPARSE = {
     "scaled": (ox.dynamic_loss_scale(ox.lazy(ADAMW)), jnp.float32),
     "scaled_stock": (ox.dynamic_loss_scale(ox.lazy(optax.adam(0.1))), jnp.float32),
     "coasting": (ox.dynamic_loss_scale(ox.sparse_momentum(0.1)), jnp.float32),
-    "master_inside": (
-        ox.dynamic_loss_scale(ox.lazy(ox.master_weights(ADAMW))),
-        jnp.float16,
-    ),
-    "master_outside": (
-        ox.dynamic_loss_scale(ox.master_weights(ox.lazy(ADAMW))),
-        jnp.float16,
-    ),
-    "deferred": (
-        ox.dynamic_loss_scale(ox.deferred_momentum(0.1, l2_decay=0.1)),
-        jnp.float32,
-    ),
+    "master_inside": (ox.dynamic_loss_scale(ox.lazy(ox.master_weights(ADAMW))), jnp.float16),
+    "master_outside": (ox.dynamic_loss_scale(ox.master_weights(ox.lazy(ADAMW))), jnp.float16),
+    "deferred": (ox.dynamic_loss_scale(ox.deferred_momentum(0.1, l2_decay=0.1)), jnp.float32),
     "bfloat16": (ox.lazy(ox.master_weights(ADAMW)), jnp.bfloat16),
     "bfloat16_state": (ox.lazy(ox.adam(state_dtype=jnp.bfloat16)), jnp.float32),
 }
@@ -93,11 +84,7 @@ def test_sparse_steps_have_no_table_sized_temporary(name):
         (ox.lazy(ox.adam()), jnp.float32, None),
         (ox.lazy(ox.adam()), jnp.float32, jnp.bfloat16),
         (ox.deferred_momentum(0.1, l2_decay=0.1), jnp.float32, None),
-        (
-            ox.dynamic_loss_scale(ox.master_weights(ox.deferred_momentum(0.1))),
-            jnp.float16,
-            None,
-        ),
+        (ox.dynamic_loss_scale(ox.master_weights(ox.deferred_momentum(0.1))), jnp.float16, None),
     ],
 )
 def test_a_whole_sparse_train_step_has_none_either(tx, dtype, compute):
@@ -141,10 +128,11 @@ def test_cpu_tricks_stay_on_the_cpu(platform):
     lamb = lowered(ox.skip_nonfinite(ox.lamb(state_dtype=jnp.bfloat16)), dense)
     plain_divides = 2  # One in each leaf's Adam direction.
     divides = len(re.findall(r"stablehlo.divide.*tensor<512x512xf32>", lamb))
+    sgd = lowered(ox.sgd(0.1), [rows, rows])
     used = {
         "blocks": "x32x8x" in lamb,
         "barrier": "optimization_barrier" in lamb,
         "turns": divides > plain_divides,
-        "row loop": "stablehlo.dynamic_update_slice" in lowered(ox.sgd(0.1), [rows, rows]),
+        "row loop": bool(re.search(r"dynamic_update_slice.*tensor<512x512xbf16>", sgd)),
     }
     assert used == dict.fromkeys(used, platform == "cpu")

@@ -12,17 +12,12 @@ ADAMAX = h.cases("paddle_adamax")
 OTHERS = h.cases("paddle_sgd_adam_lamb")
 SPARSE = h.cases("paddle_sparse_momentum")
 SPECIAL = {"per_param", "groups", "groups_global_norm", "missing_grad"}
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.core, pytest.mark.usefixtures("x64")]
 dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
 
 
 def settings(hyper):
-    names = {
-        "learning_rate": "learning_rate",
-        "beta1": "b1",
-        "beta2": "b2",
-        "epsilon": "eps",
-    }
+    names = {"learning_rate": "learning_rate", "beta1": "b1", "beta2": "b2", "epsilon": "eps"}
     out = {ours: hyper[theirs] for theirs, ours in names.items() if theirs in hyper}
     if decay := hyper.get("weight_decay"):
         out["l1_decay" if decay["kind"] == "l1" else "l2_decay"] = decay["coeff"]
@@ -113,11 +108,7 @@ def sparse_case(case, dtype):
         l2_decay=hyper["regularization_coeff"] * decays,
     )
     grads = [
-        {
-            "w": ox.IndexedSlices(
-                s["index"], np.array(s["grads"]["w"], dtype), shape, hyper["axis"]
-            )
-        }
+        {"w": ox.IndexedSlices(s["index"], np.array(s["grads"]["w"], dtype), shape, hyper["axis"])}
         for s in case["steps"]
     ]
     return tx, grads
@@ -131,9 +122,7 @@ def test_sparse_momentum(name, dtype):
     velocity = h.arrays(case["initial_state"]["velocity"], dtype)
     state = optax.tree.set(tx.init(velocity), trace=velocity)
     trace = optax.tree.get(h.replay(tx, case, dtype, grads, state), "trace")
-    h.assert_state(
-        trace, case["final_state"]["velocity"], case["tolerance"][dtype]["state"]
-    )
+    h.assert_state(trace, case["final_state"]["velocity"], case["tolerance"][dtype]["state"])
 
 
 def test_sparse_momentum_with_master_weights():

@@ -33,9 +33,7 @@ def advance(ring: jax.Array, count: Any, idle_step: Callable[..., Any]) -> jax.A
     return ring.at[count % RING].set(jnp.array(_NO_STEPS, ring.dtype))
 
 
-def settle(
-    ring: jax.Array, since: jax.Array, w: jax.Array, v: jax.Array
-) -> tuple[Any, Any]:
+def settle(ring: jax.Array, since: jax.Array, w: jax.Array, v: jax.Array) -> tuple[Any, Any]:
     """The change owed to rows that were current after `since` steps, and their velocity."""
     matrix = rows.take(ring.astype(v.dtype), rows.replicate(since % RING))
     a, b, c, d = (x.reshape(-1, *[1] * (w.ndim - 1)) for x in matrix.reshape(-1, 4).T)

@@ -18,18 +18,10 @@ from jax.extend.core import Literal
 from optaxx._foundations import rows
 from optaxx._foundations.slices import IndexedSlices
 
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-}
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
 _KEEPS_VALUES = {"convert_element_type", "copy", "name", "reshard", "sharding_constraint"}
 _CAUSES = {
-    (
-        "dot_general",
-        "transpose",
-    ): "it is multiplied or transposed, as tied output weights are",
+    ("dot_general", "transpose"): "it is multiplied or transposed, as tied output weights are",
     ("scan", "while", "cond"): "it is used inside scan, while_loop or cond",
     ("pad", "split", "reshape"): "it is sliced, reshaped or indexed by a Python number",
 }
@@ -133,13 +125,9 @@ def _scattered(node: Node) -> IndexedSlices:
         raise NotSparseError("it is mapped over, or indexed along an axis entry by entry")
     batch = [d for d in range(updates.ndim) if d not in dims.update_window_dims]
     sizes = iter(updates.shape[d] for d in dims.update_window_dims)
-    window = [
-        1 if d in dims.inserted_window_dims else next(sizes) for d in range(len(shape))
-    ]
+    window = [1 if d in dims.inserted_window_dims else next(sizes) for d in range(len(shape))]
     starts = starts.reshape(-1, starts.shape[-1])
-    windows = updates.transpose(*batch, *dims.update_window_dims).reshape(
-        len(starts), *window
-    )
+    windows = updates.transpose(*batch, *dims.update_window_dims).reshape(len(starts), *window)
     clamp = node.eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP
     return _windows(starts, dims.scatter_dims_to_operand_dims, windows, shape, clamp=clamp)
 

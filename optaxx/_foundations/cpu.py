@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # 32 terms is the most that LLVM unrolls, and 8 floats fill a vector register.
 _TERMS, _LANES = 32, 8
+SMALL = 4096
+"""A leaf with fewer entries is not worth a trick."""
 
 
 def on_one_cpu(tuned: Callable[..., T], plain: Callable[..., T], *args: Any) -> T:
@@ -58,9 +60,7 @@ def after(norm: jax.Array, x: jax.Array) -> jax.Array:
     return x / jnp.where(norm < 0, x, 1)
 
 
-def put_row_by_row(
-    table: jax.Array, ids: jax.Array, values: jax.Array, axis: int
-) -> jax.Array:
+def put_row_by_row(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.Array:
     """Overwrites slices of a bfloat16 table in place. Padding must come last.
 
     XLA has no bfloat16 scatter on CPU, and converts the whole table for one.

@@ -60,8 +60,7 @@ def _flag(name: str, flags: dict[paths.Path, Any], path: paths.Path) -> bool:
             flag = flags[path[:length]]
             if getattr(flag, "dtype", type(flag)) != np.dtype(bool) or np.ndim(flag):
                 raise TypeError(
-                    f"{name} must hold one boolean a leaf, got {flag!r} for "
-                    f"{paths.dotted(path)!r}."
+                    f"{name} must hold one boolean a leaf, got {flag!r} for {paths.dotted(path)!r}."
                 )
             return bool(flag)
     raise ValueError(f"{name} has no entry for the leaf {paths.dotted(path)!r}.")

@@ -56,7 +56,7 @@ def _varying(x: jax.Array) -> frozenset[Any]:
 
 
 def _worth_tuning(x: jax.Array) -> bool:
-    return is_half(x) and x.size >= 4096  # A smaller copy costs less than the extra code.
+    return is_half(x) and x.size >= cpu.SMALL
 
 
 def _plain(x: jax.Array) -> jax.Array:

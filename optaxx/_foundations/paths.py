@@ -15,6 +15,16 @@ def is_leaf(x: Any) -> bool:
     return x is None or is_sparse(x)
 
 
+def is_state(x: Any) -> bool:
+    """Whether a node is some transformation's state, going by optax's way of naming them."""
+    return isinstance(x, tuple) and type(x).__name__.endswith("State")
+
+
+def has_state(tree: Any) -> bool:
+    """Whether a tree holds states, rather than arrays alone."""
+    return any(map(is_state, jax.tree.leaves(tree, is_leaf=is_state)))
+
+
 def unbox(tree: Any) -> Any:
     """Strips Flax's boxes (`nnx.Variable`, `nn.Partitioned`) and their `.value`."""
 

@@ -50,6 +50,4 @@ def threshold(arrays: Sequence[jax.Array], percentile: Any) -> jax.Array:
         limit = trial.view(dtype)
         return jnp.where(jnp.isfinite(limit) & (count_below(limit) <= rank), trial, found)
 
-    return jax.lax.fori_loop(0, 8 * bits.itemsize - 1, refine, jnp.zeros((), bits)).view(
-        dtype
-    )
+    return jax.lax.fori_loop(0, 8 * bits.itemsize - 1, refine, jnp.zeros((), bits)).view(dtype)

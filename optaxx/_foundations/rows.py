@@ -67,9 +67,7 @@ def put(table: Any, ids: jax.Array, values: Any, axis: int = 0) -> jax.Array:
 
     if table.dtype != jnp.bfloat16:
         return scatter(table, ids, values)
-    return cpu.on_one_cpu(
-        partial(cpu.put_row_by_row, axis=axis), scatter, table, ids, values
-    )
+    return cpu.on_one_cpu(partial(cpu.put_row_by_row, axis=axis), scatter, table, ids, values)
 
 
 def add(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.Array:

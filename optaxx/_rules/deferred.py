@@ -86,9 +86,7 @@ def deferred_momentum(
             return owed + change, v
 
         out, since, stale, defers = [], {}, jnp.zeros((), jnp.int32), False
-        for i, (name, g, w, v) in enumerate(
-            zip(grads.names, grads, weights, trace, strict=True)
-        ):
+        for i, (name, g, w, v) in enumerate(zip(grads.names, grads, weights, trace, strict=True)):
             if not jnp.ndim(v):
                 change, new = step(widen(w), v, widen(g))
                 trace[i] = guard.hold(v, new.astype(v.dtype))

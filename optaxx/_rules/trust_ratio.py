@@ -13,8 +13,6 @@ from optaxx._foundations.masks import Mask
 from optaxx._foundations.slices import coalesced, is_sparse, scaled
 from optaxx._foundations.states import TrustRatioState
 
-_LARGE = 2**16  # Smaller leaves gain more from running side by side than from taking turns.
-
 
 def scale_by_trust_ratio(
     *, max_weight_norm: Scalar | None = None, mask: Mask = None
@@ -59,7 +57,7 @@ def scale_by_trust_ratio(
         chosen = [i for i, flag in enumerate(leaves.selected(mask)) if flag]
         if not chosen:
             return leaves.replace(out), state
-        large = [i for i in chosen if not is_sparse(out[i]) and out[i].size >= _LARGE]
+        large = [i for i in chosen if not is_sparse(out[i]) and out[i].size >= cpu.SMALL]
         in_turn = cpu.on_one_cpu(_measure_in_turn, _measure, [out[i] for i in large])
         measured = dict(zip(large, in_turn, strict=True))
         weight_squares = norms.sums_of_squares(weights[i] for i in chosen)

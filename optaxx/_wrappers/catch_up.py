@@ -26,9 +26,7 @@ _TRANSPARENT = (
 
 
 def catch_up(
-    params: optax.Params,
-    opt_state: optax.OptState,
-    indices: Mapping[str, ArrayLike] | None = None,
+    params: optax.Params, opt_state: optax.OptState, indices: Mapping[str, ArrayLike] | None = None
 ) -> tuple[Any, Any]:
     """Applies the steps that `deferred_momentum` has put off.
 
@@ -67,11 +65,7 @@ def catch_up(
     def settle(state: states.DeferredState) -> states.DeferredState:
         if not isinstance(state.since, dict):
             return state
-        trace, since, count = (
-            paths.named(state.trace),
-            dict(state.since),
-            state.rate_state.count,
-        )
+        trace, since, count = (paths.named(state.trace), dict(state.since), state.rate_state.count)
         for name in since if indices is None else since.keys() & indices.keys():
             ids = None if indices is None else _unique(indices[name], len(since[name]))
             w, v, last = (_take(x[name], ids) for x in (weights, trace, since))

@@ -49,7 +49,7 @@ def param_groups(
         raise TypeError("optimizer must be a factory, such as adam rather than adam().")
     known = inspect.signature(optimizer).parameters
     _check_keys("defaults", defaults, known, ())
-    transforms = {_DEFAULTS: optimizer(**defaults)}
+    transforms: dict[Any, Any] = {_DEFAULTS: optimizer(**defaults)}
     for i, group in enumerate(groups):
         name = f"groups[{i}]"
         if not isinstance(group, Mapping) or group.get("mask") is None:
@@ -73,9 +73,7 @@ def param_groups(
                 if chosen[j] and is_float(x) and labels[j] == _DEFAULTS:
                     labels[j] = f"group{i}"
             if f"group{i}" not in labels and any(map(is_float, leaves)):
-                raise ValueError(
-                    f"groups[{i}] gets no leaf that an earlier one did not take."
-                )
+                raise ValueError(f"groups[{i}] gets no leaf that an earlier one did not take.")
         return optax.partition(transforms, lambda _: structure.unflatten(labels))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
@@ -84,7 +82,9 @@ def param_groups(
         out, state = tx.update(updates, state, params, **extra)
         return addable(out), state
 
-    return optax.GradientTransformationExtraArgs(lambda p: partition(p).init(p), update)
+    return optax.GradientTransformationExtraArgs(
+        lambda params: partition(params).init(params), update
+    )
 
 
 def _check_keys(name: str, settings: Any, known: Any, own: Sequence[str]) -> None:
@@ -120,4 +120,4 @@ def _frozen() -> optax.GradientTransformation:
         leaves = Leaves(updates)
         return leaves.replace(map(zero, leaves)), state
 
-    return optax.GradientTransformation(lambda _: FrozenState(), update)
+    return optax.GradientTransformation(lambda params: FrozenState(), update)

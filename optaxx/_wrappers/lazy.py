@@ -55,7 +55,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         )
         if any(f.state.count is not None for f in nesting.find(inner_state, PruneState)):
             raise ValueError(
-                "Inside lazy, a pruning schedule would rank the touched rows alone. Put prune outside."
+                "Inside lazy, a pruning schedule would rank the touched rows alone. "
+                "Put prune outside."
             )
         return LazyState(inner_state)
 
@@ -65,21 +66,15 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         old, structure = jax.tree.flatten(state.inner_state)
         owners = _owners(checked, grads, updates if params is None else params, state)
 
-        blocks = {
-            j: _Block(old[j], tables[i], guard) for j, i in enumerate(owners) if i in tables
-        }
+        blocks = {j: _Block(old[j], tables[i], guard) for j, i in enumerate(owners) if i in tables}
         if params is not None:
             weights = list(grads.weights("lazy"))
             for i, g in tables.items():
                 weights[i] = rows.take(weights[i], g.indices, g.axis)
             params = grads.replace(weights, params)
         out, new = checked.update(
-            grads.replace(
-                tables[i].values if i in tables else g for i, g in enumerate(grads)
-            ),
-            structure.unflatten(
-                blocks[j].rows if j in blocks else x for j, x in enumerate(old)
-            ),
+            grads.replace(tables[i].values if i in tables else g for i, g in enumerate(grads)),
+            structure.unflatten(blocks[j].rows if j in blocks else x for j, x in enumerate(old)),
             params,
             **{**extra, KEYWORD: guard},
         )
@@ -88,9 +83,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
             new[j] = block.table_with(new[j])
         steps = Leaves(out)
         wide = (map_values(widen, x) for x in steps)
-        out = steps.replace(
-            tables[i]._holding(x) if i in tables else x for i, x in enumerate(wide)
-        )
+        out = steps.replace(tables[i]._holding(x) if i in tables else x for i, x in enumerate(wide))
         return out, LazyState(structure.unflatten(new))
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -134,9 +127,7 @@ def _owners(
     actual = [(path, x) for path, x in paths.flatten(state.inner_state) if x is not None]
     if not any(map(is_sparse, grads)):
         return [-1] * len(actual)
-    unused = 1 + max(
-        n for _, x in actual + [((), g) for g in grads] for n in (0, *np.shape(x))
-    )
+    unused = 1 + max(n for _, x in actual + [((), g) for g in grads] for n in (0, *np.shape(x)))
     weights, resized = grads.of(params), {}
     for i, g in enumerate(grads):
         if is_sparse(g):
@@ -144,9 +135,7 @@ def _owners(
             resized[i] = jax.ShapeDtypeStruct(shape, weights[i].dtype)
 
     def init(tables: dict[int, Any]) -> Any:
-        return inner.init(
-            grads.replace((tables.get(i, w) for i, w in enumerate(weights)), params)
-        )
+        return inner.init(grads.replace((tables.get(i, w) for i, w in enumerate(weights)), params))
 
     probed = dict(paths.flatten(jax.eval_shape(init, resized)))
     tables = {(resized[i].shape, g.shape): i for i, g in enumerate(grads) if i in resized}

@@ -63,8 +63,7 @@ def lookahead(
         first, sync = state.phase == 0, state.phase + 1 >= period
         weights, slows, moves = steps.weights("lookahead"), steps.of(state.slow), []
         pruning = [
-            paths.named(f.state.pruned)
-            for f in nesting.find(inner_state, states.PruneState)
+            paths.named(f.state.pruned) for f in nesting.find(inner_state, states.PruneState)
         ]
         for i, (step, weight, old) in enumerate(zip(steps, weights, slows, strict=True)):
             step, weight = dense(step, old), widen(weight)

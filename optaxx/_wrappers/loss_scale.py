@@ -72,8 +72,7 @@ def dynamic_loss_scale(
     known = all(isinstance(x, float) for x in (first, low, high))
     if known and not low <= first <= high:
         raise ValueError(
-            f"init_scale must lie between min_scale={low} and max_scale={high}, "
-            f"got {first}."
+            f"init_scale must lie between min_scale={low} and max_scale={high}, got {first}."
         )
 
     def init(params: optax.Params) -> LossScaleState:

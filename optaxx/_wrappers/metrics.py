@@ -44,9 +44,7 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
         out["learning_rate"] = out["learning_rate"] * out["plateau_scale"]
     prunes = nesting.find(opt_state, states.PruneState)
     if pruned := jax.tree.leaves([found.state.pruned for found in prunes]):
-        count = sum(
-            norms.over_shards(x.sum(dtype=jnp.uint32).astype(jnp.float32)) for x in pruned
-        )
+        count = sum(norms.over_shards(x.sum(dtype=jnp.uint32).astype(jnp.float32)) for x in pruned)
         out["sparsity"] = jnp.asarray(count) / float(sum(map(norms.global_size, pruned)))
     return dict(sorted(out.items()))
 

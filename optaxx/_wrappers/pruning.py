@@ -68,21 +68,16 @@ def prune(
             return [threshold([w], percentile_at(count)) for w in weights]
         return [threshold(weights, percentile_at(count))] * len(weights)
 
-    def init(params: optax.Params) -> PruneState:
+    def init(params: optax.Params) -> Any:
         inner_state, count = checked.init(params), jnp.zeros((), jnp.int32)
         nesting.require_every_step("prune", inner_state)
         leaves = Leaves(params)
-        weights, pruned = (
-            [jnp.asarray(w) for w in leaves],
-            per_weight(lambda _: None, params),
-        )
+        weights, pruned = ([jnp.asarray(w) for w in leaves], per_weight(lambda _: None, params))
         flags = [w.ndim > 1 for w in weights] if mask is None else leaves.selected(mask)
         chosen = {i: w for i, w in enumerate(weights) if flags[i] and w.size}
         if chosen:
             limits = dict(zip(chosen, thresholds([*chosen.values()], count), strict=True))
-            new = (
-                abs(w) < limits[i] if i in chosen else None for i, w in enumerate(weights)
-            )
+            new = (abs(w) < limits[i] if i in chosen else None for i, w in enumerate(weights))
             pruned = leaves.replace(new, pruned)
         elif weights:
             raise ValueError(f"prune's mask selects none of {paths.preview(leaves.names)}.")
@@ -98,9 +93,7 @@ def prune(
             targets = [jnp.asarray(weights[i]) for i in chosen]
             none = optax.tree.zeros_like(jax.eval_shape(thresholds, targets, count))
             # Only the thresholds pass through the `cond`, so the other steps copy nothing.
-            limits = jax.lax.cond(
-                count % period == 0, thresholds, lambda *_: none, targets, count
-            )
+            limits = jax.lax.cond(count % period == 0, thresholds, lambda *_: none, targets, count)
             for i, w, limit in zip(chosen, targets, limits, strict=True):
                 pruned[i] = Guard.of(extra).hold(pruned[i], pruned[i] | (abs(w) < limit))
                 steps[i] = dense(steps[i], w)

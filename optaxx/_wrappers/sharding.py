@@ -94,9 +94,7 @@ def _split_spec(weight: Any, mesh: Mesh, axis: str, explicit: bool) -> Partition
     sharding = getattr(jax.typeof(weight) if traced else weight, "sharding", None)
     own = [*getattr(sharding, "spec", ()), *[None] * len(shape)][: len(shape)]
     names = [(x,) if isinstance(x, str) else x or () for x in own]
-    spec: list[Any] = (
-        [PartitionSpec.UNCONSTRAINED] * len(shape) if traced and not explicit else own
-    )
+    spec: list[Any] = [PartitionSpec.UNCONSTRAINED] * len(shape) if traced and not explicit else own
     if not any(axis in taken for taken in names):
         for i, taken in enumerate(names):
             if shape[i] % math.prod(mesh.shape[name] for name in (*taken, axis)) == 0:

@@ -101,7 +101,6 @@ def _init_for_wide_gradients(inner: optax.GradientTransformation, params: Any) -
     reference = paths.flatten(jax.eval_shape(lambda: inner.init(wide_params)))
     requested = {path for path, x in reference if is_half(x)}
     leaves = [
-        widen(x) if is_half(x) and path not in requested else x
-        for path, x in paths.flatten(state)
+        widen(x) if is_half(x) and path not in requested else x for path, x in paths.flatten(state)
     ]
     return paths.rebox(leaves, state)

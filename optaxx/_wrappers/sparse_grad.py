@@ -64,9 +64,7 @@ def sparse_value_and_grad(
             ]
 
         value, grads = run(traced.consts, weights)
-        return value, jax.tree.map(
-            _or_no_gradient, leaves.replace(grads), is_leaf=paths.is_leaf
-        )
+        return value, jax.tree.map(_or_no_gradient, leaves.replace(grads), is_leaf=paths.is_leaf)
 
     return value_and_grad
 

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -19,6 +20,11 @@ class StopReason(enum.IntEnum):
     TIME = 1
     LOSS = 2
     SCORE = 3
+
+    @classmethod
+    def _missing_(cls, value: Any) -> "StopReason | None":
+        # Not every Python looks an unhashable value, such as an array, up by equality.
+        return next((reason for reason in cls if reason.value == value), None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,9 +87,7 @@ class EarlyStopping:
         so a stopped run can resume under wider limits.
         """
 
-        def advance(
-            old: Progress, name: str, value: ArrayLike | None, mode: str
-        ) -> Progress:
+        def advance(old: Progress, name: str, value: ArrayLike | None, mode: str) -> Progress:
             if value is None:
                 return old._replace(is_best=jnp.zeros((), bool))
             return progress.record(old, name, value, mode)

@@ -35,7 +35,7 @@ def init() -> dict[str, Any]:
 
 def loss(rows: jax.Array, layers: Any, targets: Any) -> jax.Array:
     """The mean cross-entropy in nats, given the looked-up rows."""
-    rows, p = optax.tree.cast((rows, layers), jnp.float16)
+    rows, p = jax.tree.map(lambda x: x.astype(jnp.float16), (rows, layers))
     hidden = jax.nn.relu(rows.reshape(len(rows), -1) @ p["hidden"] + p["hidden_bias"])
     logits = (hidden @ p["output"] + p["output_bias"]).astype(jnp.float32)
     return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, targets))

@@ -32,7 +32,7 @@ def save(path: Path, log: list[dict[str, float]], baseline: float) -> None:
     losses.legend()
     scales.plot(*curve("loss_scale"), ".-")
     scales.set_yscale("log", base=2)
-    title = f"Loss scale ({log[-1]['skipped_steps']:.0f} steps skipped)"
+    title = f"Loss scale (skipped steps: {log[-1]['skipped_steps']:.0f})"
     scales.set(xlabel="step", ylabel="scale", title=title)
     draft = path.with_name(f".{os.getpid()}.{path.name}")
     try:

@@ -46,7 +46,8 @@ def train_step(tx: optax.GradientTransformation) -> Step:
         grad = jax.grad(scaled_loss, argnums=(0, 1), has_aux=True)
         (rows, layers), loss = grad(params["table"][ids], params["layers"])
         table = optaxx.IndexedSlices(ids, rows, params["table"].shape)
-        updates, state = tx.update({"table": table, "layers": layers}, state, params)
+        grads: Any = {"table": table, "layers": layers}
+        updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
 
     return jax.jit(step, donate_argnums=(0, 1))

@@ -34,9 +34,7 @@ _FLAGS = {
         5,
         "shrink the rate after more validations than this with no better loss; 0 for never",
     ),
-    "lr-shrink": Flag(
-        real(above=0, at_most=1), 0.1, "the factor by which the rate shrinks"
-    ),
+    "lr-shrink": Flag(real(above=0, at_most=1), 0.1, "the factor by which the rate shrinks"),
     "pruning-percentile": Flag(_percentile, 0, "the percentage of weights to prune"),
     "parameters-to-prune": Flag(str, "all", "all, embed, lstm, or any part of a path"),
     "loss-beam": Flag(whole(0), 0, "the beam of a sequence loss; 0 for the usual beam"),
@@ -140,9 +138,7 @@ def _devices(wanted: int | None) -> list[Any]:
 def _prunable(kind: str) -> Mask:
     def mask(params: Any) -> Any:
         pattern = _KINDS.get(kind.lower(), re.escape(kind))
-        tables = (
-            paths.equinox_layers(params, "Embedding") if kind.lower() == "embed" else ()
-        )
+        tables = paths.equinox_layers(params, "Embedding") if kind.lower() == "embed" else ()
         flags = [
             path[:-1] in tables or bool(re.search(pattern, paths.dotted(path)))
             for path, _ in paths.flatten(params)

@@ -39,10 +39,7 @@ _READERS = {
     "scale_steps": (whole(0), "the scale doubles after more good steps than this"),
     "lookahead_k": (whole(), "lookahead's period; -1 for none"),
     "lookahead_alpha": (real(at_least=0, at_most=1), "the share of a period that is kept"),
-    "no_decay": (
-        _pattern,
-        "a pattern for the paths that do not decay, if not biases and norms",
-    ),
+    "no_decay": (_pattern, "a pattern for the paths that do not decay, if not biases and norms"),
 }
 _DEFAULTS = inspect.signature(_deberta.deberta).parameters
 _FLAGS = {k: Flag(read, _DEFAULTS[k].default, text) for k, (read, text) in _READERS.items()}

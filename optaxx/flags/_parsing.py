@@ -43,9 +43,7 @@ def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Flag]) -> 
     group = parser.add_argument_group(title)
     for name, flag in flags.items():
         spellings = dict.fromkeys([name, name.replace("_", "-"), name.replace("-", "_")])
-        bare: dict[str, Any] = (
-            {"nargs": "?", "const": True} if flag.convert is boolean else {}
-        )
+        bare: dict[str, Any] = {"nargs": "?", "const": True} if flag.convert is boolean else {}
         group.add_argument(
             *(f"--{spelling}" for spelling in spellings),
             type=_for_argparse(flag.convert),
@@ -67,16 +65,12 @@ def read(args: Args, flags: dict[str, Flag]) -> dict[str, Any]:
     for name, flag in flags.items():
         name = name.replace("-", "_")
         try:
-            values[name] = (
-                flag.default if given.get(name) is None else flag.convert(given[name])
-            )
+            values[name] = flag.default if given.get(name) is None else flag.convert(given[name])
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name}: {error}") from None
     if isinstance(args, Mapping):  # No parser has vetted its keys.
         for key in sorted(given.keys() - values.keys()):
-            for name in difflib.get_close_matches(
-                key, values.keys() - given.keys(), 1, 0.85
-            ):
+            for name in difflib.get_close_matches(key, values.keys() - given.keys(), 1, 0.85):
                 warnings.warn(f"Ignoring {key!r}. Did you mean {name!r}?", stacklevel=3)
     return values
 

@@ -25,9 +25,7 @@ def placed_like(value: Any, template: Any) -> jax.Array:
     return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
 
 
-def require_fit(
-    missing: Iterable[Any], surplus: Iterable[Any], misshapen: Iterable[str]
-) -> None:
+def require_fit(missing: Iterable[Any], surplus: Iterable[Any], misshapen: Iterable[str]) -> None:
     """Raises one error that lists everything that does not fit."""
     lines = [
         *(f"missing: {key}" for key in missing),

@@ -20,11 +20,7 @@ PADDLE = {
         "next_b1_power": "{}_beta1_pow_acc_0",
         "next_b2_power": "{}_beta2_pow_acc_0",
     },
-    "adamax": {
-        "mu": "{}_moment_0",
-        "nu": "{}_inf_norm_0",
-        "next_b1_power": "{}_beta1_pow_acc_0",
-    },
+    "adamax": {"mu": "{}_moment_0", "nu": "{}_inf_norm_0", "next_b1_power": "{}_beta1_pow_acc_0"},
     "radam": {
         "mu": "{}_moment1_0",
         "nu": "{}_moment2_0",

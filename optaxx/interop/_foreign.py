@@ -76,19 +76,13 @@ def restore(
         (key for key in saved if key not in entries and key != _SCHEDULER),
         (
             f"{key} is {x.dtype}{list(x.shape)}, not float{list(moments[key].shape)}"
-            + (
-                " (see transpose)"
-                if x.ndim == 2 and x.T.shape == moments[key].shape
-                else ""
-            )
+            + (" (see transpose)" if x.ndim == 2 and x.T.shape == moments[key].shape else "")
             for key, x in arrays.items()
             if key in moments
             and (x.shape != moments[key].shape or not jnp.issubdtype(x.dtype, jnp.inexact))
         ),
     )
-    step = (
-        _step(entries, arrays) if step is None else checks.integer("step", step, at_least=0)
-    )
+    step = _step(entries, arrays) if step is None else checks.integer("step", step, at_least=0)
     new = collections.defaultdict(dict)
     for key, entry in moments.items():
         new[entry.path][entry.slot] = arrays[key].T if entry.transposed else arrays[key]
@@ -111,23 +105,18 @@ def _entries(
         raise TypeError(
             "names must map their names to our paths. A list fits only a PyTorch state_dict."
         )
-    weights, theirs = (
-        paths.named(params),
-        {path: name for name, path in (names or {}).items()},
-    )
+    weights, theirs = (paths.named(params), {path: name for name, path in (names or {}).items()})
     if unknown := [path for path in theirs if path not in weights]:
         raise ValueError(
             f"names has {paths.preview(unknown)}, but the paths are {paths.preview(weights)}."
         )
-    if len({theirs.get(path, path) for path in weights}) < len(weights) or len(
-        theirs
-    ) < len(names or {}):
+    if len({theirs.get(path, path) for path in weights}) < len(weights) or len(theirs) < len(
+        names or {}
+    ):
         raise ValueError("names must pair each of their parameters with one of ours.")
     flags = masks.select("transpose", False if transpose is None else transpose, params)
     flipped = {
-        paths.dotted(p)
-        for (p, _), flag in zip(paths.flatten(params), flags, strict=True)
-        if flag
+        paths.dotted(p) for (p, _), flag in zip(paths.flatten(params), flags, strict=True) if flag
     }
     if deep := [path for path in sorted(flipped) if np.ndim(weights[path]) > 2]:
         raise ValueError(f"transpose is for matrices, but selects {paths.preview(deep)}.")
@@ -156,12 +145,8 @@ def _step(entries: dict[str, _Entry], arrays: dict[str, np.ndarray]) -> int | No
         return None
     known = {count: key for key, count in counts.items() if count is not None}
     if not known:
-        raise ValueError(
-            "The saved powers have underflowed, so the step is lost. Pass step=."
-        )
+        raise ValueError("The saved powers have underflowed, so the step is lost. Pass step=.")
     if len(known) > 1:
         listed = ", ".join(f"{count} in {key!r}" for count, key in known.items())
-        raise ValueError(
-            f"The saved steps disagree: {listed}. We keep one count; pass step=."
-        )
+        raise ValueError(f"The saved steps disagree: {listed}. We keep one count; pass step=.")
     return next(iter(known))

@@ -40,9 +40,7 @@ def find(opt_state: Any, rule: str | None, betas: Any) -> dict[str, Moments]:
         own = np.asarray(state.betas).tolist() if "betas" in state._fields else betas
         for path in next(iter(trees.values())):
             if path in out:
-                raise ValueError(
-                    f"Two rules keep moments for {path!r}; the other side has one."
-                )
+                raise ValueError(f"Two rules keep moments for {path!r}; the other side has one.")
             arrays = {slot: tree[path] for slot, tree in trees.items()}
             out[path] = Moments(
                 _RULES[type(state)] or stock, arrays, state._asdict().get("count"), own
@@ -56,14 +54,10 @@ def require_settled(opt_state: Any) -> None:
     """Raises if the state holds work that another framework has no place for."""
     for state, _ in nesting.find(opt_state, states.DeferredState):
         if state.settled_at != state.rate_state.count:
-            raise ValueError(
-                "Some rows are behind: call catch_up(params, opt_state) first."
-            )
+            raise ValueError("Some rows are behind: call catch_up(params, opt_state) first.")
     for state, _ in nesting.find(opt_state, optax.MultiStepsState):
         if state.mini_step:
-            raise ValueError(
-                "optax.MultiSteps is in mid-accumulation: export after an update."
-            )
+            raise ValueError("optax.MultiSteps is in mid-accumulation: export after an update.")
 
 
 def replace(opt_state: Any, new: dict[str, dict[str, np.ndarray]]) -> Any:
@@ -86,9 +80,7 @@ def set_step(opt_state: Any, step: int) -> Any:
         def full(x: Any) -> jax.Array:
             return placed_like(np.full(x.shape, step), x)
 
-        return lambda s: s._replace(
-            **{f: jax.tree.map(full, getattr(s, f)) for f in fields}
-        )
+        return lambda s: s._replace(**{f: jax.tree.map(full, getattr(s, f)) for f in fields})
 
     counted = (
         *states.COUNTS_STEPS,

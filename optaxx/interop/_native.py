@@ -46,7 +46,7 @@ def restore(saved: Mapping[str, Any], opt_state: Any) -> Any:
     )
     leaves = [
         jax.random.wrap_key_data(
-            arrays[name], impl=jax.random.key_impl(jnp.zeros((), x.dtype))
+            jnp.asarray(arrays[name]), impl=jax.random.key_impl(jnp.zeros((), x.dtype))
         )
         if _is_key(x)
         else placed_like(arrays[name], x)
@@ -68,18 +68,16 @@ def _named(opt_state: Any) -> dict[str, Any]:
             yield f"{prefix}/{path}" if path else prefix, x
 
     def visit(node: Any, scope: str) -> Iterator[tuple[str, Any]]:
-        if _is_state(node):
+        if paths.is_state(node):
             name = label(scope + type(node).__name__.removesuffix("State"))
             for field, child in node._asdict().items():
                 yield from (
                     visit(child, scope)
-                    if _has_state(child)
+                    if paths.has_state(child)
                     else leaves(f"{name}.{field}", child)
                 )
-        elif _has_state(node):
-            for (key,), child in jax.tree.leaves_with_path(
-                node, is_leaf=lambda x: x is not node
-            ):
+        elif paths.has_state(node):
+            for (key,), child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
                 yield from visit(
                     child, f"{scope}{key.key}/" if isinstance(node, Mapping) else scope
                 )
@@ -87,14 +85,6 @@ def _named(opt_state: Any) -> dict[str, Any]:
             yield from leaves(label(f"{scope}Arrays"), node)
 
     return dict(visit(paths.unbox(opt_state), ""))
-
-
-def _is_state(x: Any) -> bool:
-    return isinstance(x, tuple) and type(x).__name__.endswith("State")
-
-
-def _has_state(tree: Any) -> bool:
-    return any(map(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)))
 
 
 def _is_key(x: Any) -> bool:

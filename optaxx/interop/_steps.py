@@ -12,11 +12,7 @@ _POWERS = {
     "b1_powers": (0, 0),
     "b2_powers": (1, 0),
 }
-_PER_WEIGHT = (
-    "b1_powers",
-    "b2_powers",
-    "rhos",
-)  # Paddle's RAdam repeats these for each weight.
+_PER_WEIGHT = ("b1_powers", "b2_powers", "rhos")  # Paddle's RAdam repeats these for each weight.
 
 
 def encode(slot: str, count: int, betas: Any, shape: Any, dtype: Any) -> np.ndarray:

@@ -43,9 +43,7 @@ def flatten(state_dict: Any, numbered: dict[int, str]) -> dict[str, Any]:
     }
 
 
-def nest(
-    flat: dict[str, np.ndarray], like: Any, numbered: dict[int, str]
-) -> dict[str, Any]:
+def nest(flat: dict[str, np.ndarray], like: Any, numbered: dict[int, str]) -> dict[str, Any]:
     torch = sys.modules.get("torch")  # Whoever has a state_dict has imported it.
     numbers = {name: number for number, name in numbered.items()}
     require_fit([], [key for key in flat if key.rpartition(".")[0] not in numbers], [])

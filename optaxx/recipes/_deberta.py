@@ -92,9 +92,7 @@ def deberta(
     limit = checks.number("max_grad_norm", max_grad_norm, below=None)
     period = checks.integer("lookahead_k", lookahead_k, at_least=-(2**31))
     alpha = checks.number("lookahead_alpha", lookahead_alpha, at_least=0, at_most=1)
-    first_scale = checks.number(
-        "loss_scale", loss_scale, at_least=2.0**-126, at_most=2.0**126
-    )
+    first_scale = checks.number("loss_scale", loss_scale, at_least=2.0**-126, at_most=2.0**126)
     patience = checks.integer("scale_steps", scale_steps, at_least=0)
     calls = checks.integer("accumulation_steps", accumulation_steps, at_least=1)
     rectify, fp16 = checks.boolean("with_radam", with_radam), checks.boolean("fp16", fp16)
@@ -112,9 +110,7 @@ def deberta(
     if checks.choice("opt_type", str(opt_type).lower(), OPT_TYPES) == "adam":
         rule = scale_by_adam(b1, b2, eps, bias_correction=False)
     else:
-        rule = scale_by_adamax(
-            b1, b2, eps, eps_placement="denominator", bias_correction=False
-        )
+        rule = scale_by_adamax(b1, b2, eps, eps_placement="denominator", bias_correction=False)
     tx: Any = optax.chain(
         clip_by_global_norm(limit) if limit > 0 else optax.identity(),
         rule,
@@ -130,13 +126,9 @@ def deberta(
     return _loss_scale(master_weights(tx), first_scale, (patience + 1) * calls)
 
 
-def _loss_scale(
-    inner: Any, first: float, interval: int
-) -> optax.GradientTransformationExtraArgs:
+def _loss_scale(inner: Any, first: float, interval: int) -> optax.GradientTransformationExtraArgs:
     """The original's scaler: no ceiling, any first scale, and a first step that is not counted."""
-    tx = dynamic_loss_scale(
-        inner, growth_interval=min(interval, 2**31 - 1), max_scale=2.0**126
-    )
+    tx = dynamic_loss_scale(inner, growth_interval=min(interval, 2**31 - 1), max_scale=2.0**126)
 
     def init(params: optax.Params) -> Any:
         state: Any = tx.init(params)
@@ -147,10 +139,7 @@ def _loss_scale(
 
 def _decay_mask(no_decay: Mask) -> Mask:
     def decays(params: Any) -> Any:
-        if no_decay is None:
-            exempt = _exempt(params)
-        else:
-            exempt = masks.select("no_decay", no_decay, params)
+        exempt = _exempt(params) if no_decay is None else masks.select("no_decay", no_decay, params)
         return masks.as_tree([not flag for flag in exempt], params)
 
     return decays

@@ -21,9 +21,7 @@ NAMES = (
 )
 
 
-def multiplier(
-    name: str, total: int, proportion: float, ends: float
-) -> Callable[[Any], Any]:
+def multiplier(name: str, total: int, proportion: float, ends: float) -> Callable[[Any], Any]:
     """The share of the learning rate after `count` updates."""
     checks.choice("lr_schedule", name, NAMES)
     if total <= 0:

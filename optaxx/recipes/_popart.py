@@ -58,12 +58,10 @@ def popart(mode: str, **settings: Any) -> optax.GradientTransformationExtraArgs:
     defaults = _COMMON | (_SGD if mode == "SGD" else _ADAM)
     for key in settings:
         checks.choice(f"A setting of mode {mode!r}", key, defaults)
-    s = defaults | settings
+    s: dict[str, Any] = defaults | settings
     rate = checks.schedule("lr", s.pop("lr"))
     decay = add_decay(checks.number("weight_decay", s.pop("weight_decay"), at_least=0))
-    unscale = _static_loss_scale(
-        checks.number("loss_scaling", s.pop("loss_scaling"), above=0)
-    )
+    unscale = _static_loss_scale(checks.number("loss_scaling", s.pop("loss_scaling"), above=0))
     links = _sgd(decay, **s) if mode == "SGD" else _adam(mode, decay, **s)
     return optax.chain(unscale, *links, scale_by_learning_rate(rate))
 
@@ -106,7 +104,7 @@ def _static_loss_scale(loss_scaling: float) -> optax.GradientTransformationExtra
     if checks.is_zero(loss_scaling - 1):
         return scale(1.0)
     return optax.GradientTransformationExtraArgs(
-        lambda _: StaticScaleState(jnp.array(loss_scaling, jnp.float32)),
+        lambda params: StaticScaleState(jnp.array(loss_scaling, jnp.float32)),
         scale(1 / loss_scaling).update,
     )
 

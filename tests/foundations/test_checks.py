@@ -24,11 +24,7 @@ BAD = [
     (ox.dynamic_loss_scale, SCALE, {"init_scale": 0.5, "growth_interval": 2.5}),
     (ox.dynamic_loss_scale, SCALE, {"growth_factor": 0.5, "backoff_factor": 2}),
     (ox.dynamic_loss_scale, SCALE, {"min_scale": 0, "max_scale": 1e39, "inner": ox.adam}),
-    (
-        ox.warmup_schedule,
-        WARMUP,
-        {"warmup_steps": 10, "warmup_fraction": 2, "decay": "exp"},
-    ),
+    (ox.warmup_schedule, WARMUP, {"warmup_steps": 10, "warmup_fraction": 2, "decay": "exp"}),
     (ox.warmup_schedule, WARMUP, {"total_steps": 0, "peak": -1, "warmup_steps": 0.1}),
     (ox.warmup_schedule, {**WARMUP, "warmup_steps": 1}, {"warmup_fraction": 0.1}),
     (ox.warmup_schedule, {**WARMUP, "decay": "constant"}, {"end": 0.1}),

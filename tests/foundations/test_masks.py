@@ -11,6 +11,8 @@ from optaxx._foundations.paths import named
 from tests import helpers as h
 from tests import models
 
+pytestmark = pytest.mark.core
+
 
 def decayed(mask, params):
     ones, tx = optax.tree.ones_like(params), ox.add_decay(1.0, mask=mask)
@@ -71,10 +73,7 @@ def test_nnx_optimizer_applies_sparse_updates():
         return jax.tree.map(lambda x: rows if x.shape == rows.shape else x + 1, tree)
 
     expected, _ = h.run(stack(), params, [sparsen(params)] * 2)
-    optimizer, grads = (
-        nnx.Optimizer(model, stack(), wrt=nnx.Param),
-        sparsen(nnx.state(model)),
-    )
+    optimizer, grads = (nnx.Optimizer(model, stack(), wrt=nnx.Param), sparsen(nnx.state(model)))
     step = nnx.jit(lambda optimizer, model, grads: optimizer.update(model, grads))
     for _ in range(2):
         step(optimizer, model, grads)

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from optaxx import IndexedSlices
 from tests import helpers as h
 
+pytestmark = pytest.mark.core
+
 
 @given(
     st.sampled_from([(), (0,), (7,), (3, 4)]),
@@ -28,21 +30,14 @@ def test_means_the_sum_of_its_slices(id_shape, table, seed):
     @jax.jit
     def forms(ids, values):
         g = IndexedSlices(ids, values, shape, axis)
-        doubled = [
-            g + g,
-            sum([g.coalesce(), g]),
-            h.stack([g.coalesce()] * 2).coalesce(),
-            2 * g,
-        ]
+        doubled = [g + g, sum([g.coalesce(), g]), h.stack([g.coalesce()] * 2).coalesce(), 2 * g]
         return g, g.coalesce(), [g.to_dense(), *((x / 2).to_dense() for x in doubled)]
 
     g, merged, dense = forms(ids, values)
     h.assert_close(dense, [expected] * 5)
     h.assert_close(g.values, values)
     real = sorted({i for i in ids.flat if 0 <= i < shape[axis]})
-    assert merged.indices.tolist() == real + [shape[axis]] * (
-        merged.indices.size - len(real)
-    )
+    assert merged.indices.tolist() == real + [shape[axis]] * (merged.indices.size - len(real))
     assert not np.take(
         np.asarray(merged.values), np.arange(len(real), merged.indices.size), axis
     ).any()

@@ -21,22 +21,17 @@ PLATEAU, STOPPING = ox.scale_on_plateau(0, 0.5), ox.EarlyStopping(loss_patience=
 GROUPS = [{"mask": "bias", "frozen": True}, {"mask": "table", "b1": 0.5}]
 OPTIMIZERS = {
     "stack": runs.stack(),
-    "groups": optax.chain(
-        ox.lazy(ox.param_groups(ox.adamax, GROUPS, learning_rate=0.1)), PLATEAU
-    ),
+    "groups": optax.chain(ox.lazy(ox.param_groups(ox.adamax, GROUPS, learning_rate=0.1)), PLATEAU),
     "radam": ox.prune(ox.radam(0.1), 25),
     "deferred": ox.skip_nonfinite(ox.deferred_momentum(0.1, l2_decay=0.1)),
     "popart": ox.recipes.popart("sgd", momentum=0.9, loss_scaling=2),
-    "deberta": ox.recipes.deberta(
-        20, learning_rate=0.1, fp16=True, loss_scale=1, lookahead_k=2
-    ),
+    "deberta": ox.recipes.deberta(20, learning_rate=0.1, fp16=True, loss_scale=1, lookahead_k=2),
 }
 
 
 def fresh():
     params = {
-        name: h.tree(0, jnp.float16 if name == "stack" else np.float32)
-        for name in OPTIMIZERS
+        name: h.tree(0, jnp.float16 if name == "stack" else np.float32) for name in OPTIMIZERS
     }
     states = {name: tx.init(params[name]) for name, tx in OPTIMIZERS.items()}
     return {"params": params, "states": states, "stopping": STOPPING.init()}
@@ -61,9 +56,7 @@ def resume(run):
     run = advance(run, slice(5, 8))
     out = {"reason": run["stopping"].reason}
     for name, state in run["states"].items():
-        weights = (
-            optax.tree.get(state, "master") if name == "stack" else run["params"][name]
-        )
+        weights = optax.tree.get(state, "master") if name == "stack" else run["params"][name]
         out |= {f"{name}/{k}": x for k, x in (weights | ox.metrics(state)).items()}
     return {k: np.array(x) for k, x in out.items()}
 

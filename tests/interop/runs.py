@@ -36,9 +36,7 @@ def killed(folder):
 
     steps = h.history(stack(), h.tree(0, np.float16), gradients()[: KILLED_AFTER + 1])
     params, state = steps[KILLED_AFTER - 1]
-    save_file(
-        ox.interop.export_state(state, params, "optaxx"), Path(folder, "state.safetensors")
-    )
+    save_file(ox.interop.export_state(state, params, "optaxx"), Path(folder, "state.safetensors"))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(Path(folder, "orbax"), {"params": params, "state": state})
     os.kill(os.getpid(), signal.SIGKILL)
@@ -60,9 +58,7 @@ def distributed(folder, address, rank):
 
     def my_half(x):
         half = np.split(np.asarray(x), 2)[int(rank)]
-        return jax.make_array_from_process_local_data(
-            jax.NamedSharding(mesh, jax.P("data")), half
-        )
+        return jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("data")), half)
 
     params, grads = jax.tree.map(my_half, (h.tree(0, np.float16), gradients()))
     with jax.set_mesh(mesh):

@@ -53,9 +53,7 @@ def test_names_do_not_depend_on_a_chains_tuples():
     assert {"Adam.mu/kernel", "Clip.grad_norm", "Clip#2.grad_norm"} < saved.keys()
     moved = import_state(saved, jax.eval_shape(lambda: flat.init(params)), params, "optaxx")
     h.assert_close(
-        *(h.run(tx, params, [params], s)[0] for tx, s in ((flat, moved), (nested, state))),
-        0,
-        0,
+        *(h.run(tx, params, [params], s)[0] for tx, s in ((flat, moved), (nested, state))), 0, 0
     )
 
 
@@ -74,9 +72,7 @@ def test_what_does_not_fit_is_refused(change, message):
     state = ox.adam().init(params)
     saved = export_state(state, params, "optaxx") | change
     with pytest.raises(ValueError, match=message):
-        import_state(
-            {k: v for k, v in saved.items() if v is not None}, state, params, "optaxx"
-        )
+        import_state({k: v for k, v in saved.items() if v is not None}, state, params, "optaxx")
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "orbax"])

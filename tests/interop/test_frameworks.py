@@ -64,10 +64,9 @@ class Paddle:
             self.weights[k] = paddle.create_parameter(theirs(k, x).shape, "float32")
             self.weights[k].set_value(theirs(k, x))
         self.names = {w.name: k for k, w in self.weights.items()}
-        options = {
-            "AdamW": {"weight_decay": DECAY},
-            "Lamb": {"lamb_weight_decay": DECAY},
-        }.get(rule, {})
+        options = {"AdamW": {"weight_decay": DECAY}, "Lamb": {"lamb_weight_decay": DECAY}}.get(
+            rule, {}
+        )
         self.scheduler = paddle.optimizer.lr.InverseTimeDecay(LR, 0.1)
         self.optimizer = getattr(paddle.optimizer, rule)(
             self.scheduler, parameters=list(self.weights.values()), **options
@@ -76,8 +75,7 @@ class Paddle:
     def step(self, count, grads):
         self.scheduler.step(count)
         sum(
-            (w * self.lib.to_tensor(theirs(k, grads[k]))).sum()
-            for k, w in self.weights.items()
+            (w * self.lib.to_tensor(theirs(k, grads[k]))).sum() for k, w in self.weights.items()
         ).backward()
         self.optimizer.step()
         self.optimizer.clear_grad()
@@ -116,13 +114,9 @@ def test_both_go_on_alike(side, rule, tx, options, direction):
     grads = h.gradients(2 * HALF)
 
     def current(other):
-        return {
-            k: jnp.array(theirs(k, w.detach().numpy())) for k, w in other.weights.items()
-        }
+        return {k: jnp.array(theirs(k, w.detach().numpy())) for k, w in other.weights.items()}
 
-    params, state = (
-        h.run(tx, h.tree(), grads[:HALF]) if direction == "export" else (h.tree(), None)
-    )
+    params, state = h.run(tx, h.tree(), grads[:HALF]) if direction == "export" else (h.tree(), None)
     other = side(rule, params, named="Adam" in rule)
     options = {**options, "names": other.names, "transpose": TRANSPOSE}
     if direction == "export":
@@ -133,9 +127,7 @@ def test_both_go_on_alike(side, rule, tx, options, direction):
             other.step(count, grads[count])
         params, step = current(other), HALF if rule in ("SGD", "Momentum") else None
         saved = other.optimizer.state_dict()
-        state = import_state(
-            saved, tx.init(params), params, side.convention, step=step, **options
-        )
+        state = import_state(saved, tx.init(params), params, side.convention, step=step, **options)
     for count in range(HALF, 2 * HALF):
         other.step(count, grads[count])
     h.assert_close(h.run(tx, params, grads[HALF:], state)[0], current(other), 0, 1e-5)

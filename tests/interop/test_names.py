@@ -24,11 +24,7 @@ def at_step(n, tx=None):
 
 def test_paddles_recorded_powers_give_the_step():
     case = h.cases("paddle_sgd_adam_lamb")["adam_defaults"]
-    saved = {
-        f"{k}_{slot}_0": x
-        for slot, xs in case["final_state"].items()
-        for k, x in xs.items()
-    }
+    saved = {f"{k}_{slot}_0": x for slot, xs in case["final_state"].items() for k, x in xs.items()}
     params = h.arrays(case["params"], "float32")
     state = import_state(saved, ox.adam().init(params), params, "paddle")
     assert ox.metrics(state)["step"] == len(case["steps"])
@@ -40,9 +36,9 @@ def test_paddles_recorded_powers_give_the_step():
 def test_an_underflowed_power_gives_way_to_the_other_or_to_the_user():
     for n in (0, 900, 50_000):
         assert (
-            ox.metrics(
-                import_state(export_state(at_step(n), W, "paddle"), ADAM, W, "paddle")
-            )["step"]
+            ox.metrics(import_state(export_state(at_step(n), W, "paddle"), ADAM, W, "paddle"))[
+                "step"
+            ]
             == n
         )
     adamax = at_step(2000, ox.adamax())
@@ -107,9 +103,7 @@ ROW = {"w": ox.IndexedSlices([0], np.ones((1, 3)), (2, 3))}
             "catch_up",
         ),
         (
-            lambda: export_state(
-                h.run(optax.MultiSteps(ox.adam(), 2), W, [W])[1], W, "torch"
-            ),
+            lambda: export_state(h.run(optax.MultiSteps(ox.adam(), 2), W, [W])[1], W, "torch"),
             "mid-acc",
         ),
         (lambda: import_state(UNNAMED, ADAM, W, "torch"), "no parameter names"),

@@ -31,9 +31,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     assert run_together(["killed", tmp_path]) == [-signal.SIGKILL]
     tx, start, grads = runs.stack(), h.tree(0, np.float16), runs.gradients()
     with ocp.StandardCheckpointer() as checkpointer:
-        saved = checkpointer.restore(
-            tmp_path / "orbax", {"params": start, "state": tx.init(start)}
-        )
+        saved = checkpointer.restore(tmp_path / "orbax", {"params": start, "state": tx.init(start)})
     flat = ox.interop.import_state(
         load_file(tmp_path / "state.safetensors"), tx.init(start), start, "optaxx"
     )
@@ -51,15 +49,10 @@ def test_two_processes_skip_together_and_equal_one(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    assert run_together(*(["distributed", tmp_path, address, rank] for rank in (0, 1))) == [
-        0,
-        0,
-    ]
+    assert run_together(*(["distributed", tmp_path, address, rank] for rank in (0, 1))) == [0, 0]
     _, state = h.run(runs.stack(), h.tree(0, np.float16), runs.gradients())
     assert ox.metrics(state)["skipped_steps"] == 1
     for rank in (0, 1):
-        halves = {
-            k: np.split(x, 2)[rank] for k, x in optax.tree.get(state, "master").items()
-        }
+        halves = {k: np.split(x, 2)[rank] for k, x in optax.tree.get(state, "master").items()}
         with np.load(tmp_path / f"{rank}.npz") as result:
             h.assert_close(dict(result), {**halves, **ox.metrics(state)})

@@ -19,9 +19,7 @@ def assert_moments(state, case, dtype):
     for ours, theirs in (("mu", "m"), ("nu", "v")):
         if theirs in case["final_state"]:
             tolerance = case["tolerance"][dtype]["state"]
-            h.assert_state(
-                optax.tree.get(state, ours), case["final_state"][theirs], tolerance
-            )
+            h.assert_state(optax.tree.get(state, ours), case["final_state"][theirs], tolerance)
     if recorded := case["final_state"].get("slow"):
         synced = optax.tree.get(state, "phase") == 0
         slow = optax.tree.get(state, "master" if synced else "slow")
@@ -35,18 +33,12 @@ def test_recorded_runs(name, dtype, x64):
     case = CASES[name]
     hyper = case["hyper"]
     if case["optimizer"] == "xadam":
-        names = (
-            "learning_rate adam_beta1 adam_beta2 epsilon weight_decay with_radam opt_type"
-        )
+        names = "learning_rate adam_beta1 adam_beta2 epsilon weight_decay with_radam opt_type"
         hyper = dict(zip(names.split(), hyper.values(), strict=True))
         hyper.update(total_steps=0, max_grad_norm=0, no_decay=False)
-    steps = case["steps"][
-        : hyper["total_steps"] or None
-    ]  # Past the end, the original wraps.
+    steps = case["steps"][: hyper["total_steps"] or None]  # Past the end, the original wraps.
     grads = [
-        h.arrays(
-            {k: g or np.zeros_like(case["params"][k]) for k, g in s["grads"].items()}, dtype
-        )
+        h.arrays({k: g or np.zeros_like(case["params"][k]) for k, g in s["grads"].items()}, dtype)
         for s in steps
     ]
     state = h.replay(deberta(**hyper), {**case, "steps": steps}, dtype, grads)
@@ -89,11 +81,7 @@ TRIVIAL = {"learning_rate": 1, "adam_beta1": 0, "adam_beta2": 0, "epsilon": 0}
 def test_schedules_follow_the_original_and_then_hold(case, x64):
     total, values = case["total"], case["values"]
     ignored = case["ends"] and case["name"] in ("warmup_cosine", "warmup_constant")
-    with (
-        pytest.warns(match="ignores lr_schedule_ends")
-        if ignored
-        else contextlib.nullcontext()
-    ):
+    with pytest.warns(match="ignores lr_schedule_ends") if ignored else contextlib.nullcontext():
         tx = deberta(
             total,
             lr_schedule=case["name"],
@@ -113,9 +101,7 @@ def test_radam_does_not_crash_late(b2):
 
 @pytest.mark.parametrize("case", RECORDING["loss_scaler"], ids=lambda case: case["name"])
 def test_the_scalers_timing(case):
-    tx = deberta(
-        9, fp16=True, loss_scale=case["init_scale"], scale_steps=case["scale_steps"]
-    )
+    tx = deberta(9, fp16=True, loss_scale=case["init_scale"], scale_steps=case["scale_steps"])
     steps = h.history(tx, jnp.ones(()), [1.0 if ok else np.inf for ok in case["finite"]])
     assert [ox.metrics(state)["loss_scale"] for _, state in steps] == case["scale_after"]
 
@@ -131,10 +117,7 @@ def test_what_decays():
     recorded = RECORDING["decayed_by_name"]
     params = dict.fromkeys(recorded, jnp.ones(1))
     assert decayed(params) == {k for k in recorded if recorded[k]} - {"LayerNorm.scale"}
-    assert decayed(params, no_decay="(?i)norm|bias") == {
-        "dense.weight",
-        "embeddings.weight",
-    }
+    assert decayed(params, no_decay="(?i)norm|bias") == {"dense.weight", "embeddings.weight"}
 
 
 @pytest.mark.parametrize("make", models.MODELS)

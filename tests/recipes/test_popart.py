@@ -19,9 +19,7 @@ def test_recorded_runs(name, dtype, x64):
     for ours, theirs in (("mu", "m"), ("nu", "v"), ("trace", "velocity")):
         if theirs in case["final_state"]:
             tolerance = case["tolerance"][dtype]["state"]
-            h.assert_state(
-                optax.tree.get(state, ours), case["final_state"][theirs], tolerance
-            )
+            h.assert_state(optax.tree.get(state, ours), case["final_state"][theirs], tolerance)
 
 
 @pytest.mark.parametrize("mode", ["ADAMAX", "adamnobias"])
@@ -38,9 +36,7 @@ def test_the_unrecorded_modes_follow_their_formulas(mode):
 
 def test_a_cap_of_zero_turns_lamb_into_adam():
     lamb, adam = popart("lamb", max_weight_norm=0), optax.adam(0.1, eps=1e-6)
-    h.assert_close(
-        *(h.run(tx, h.tree(), h.gradients(3))[0] for tx in (lamb, adam)), atol=1e-5
-    )
+    h.assert_close(*(h.run(tx, h.tree(), h.gradients(3))[0] for tx in (lamb, adam)), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,7 @@ def test_equals_dense_momentum_over_three_turns_of_the_ring(nesterov, l2, x64):
     def rate(count):
         return 0.002 * (1.5 + jnp.sin(count / 100))
 
-    tx, (params, ids) = (
-        ox.deferred_momentum(rate, nesterov=nesterov, l2_decay=l2),
-        problem(6500),
-    )
+    tx, (params, ids) = (ox.deferred_momentum(rate, nesterov=nesterov, l2_decay=l2), problem(6500))
     wide = optax.tree.cast(params, float)
     exact, _ = train(dense(rate, nesterov, l2), wide, ids, sparse=False)
     h.assert_close(ox.catch_up(*train(tx, wide, ids))[0], exact, 1e-9, 1e-9)
@@ -54,9 +51,7 @@ def test_equals_dense_momentum_over_three_turns_of_the_ring(nesterov, l2, x64):
 
     # In float32 it is as near the exact result as dense momentum is.
     ours, state = ox.catch_up(*train(tx, params, ids))
-    assert error(ours) <= 2 * error(
-        train(dense(rate, nesterov, l2), params, ids, sparse=False)[0]
-    )
+    assert error(ours) <= 2 * error(train(dense(rate, nesterov, l2), params, ids, sparse=False)[0])
     assert (ox.metrics(state)["stale_rows"], ox.metrics(state)["steps_behind"]) == (0, 0)
 
 
@@ -67,12 +62,8 @@ def test_composes_with_clipping_and_a_loss_scale_that_overflows():
 
     grads = h.sparse_gradients(12)
     grads[5]["bias"] *= jnp.inf
-    ours = ox.catch_up(
-        *h.run(around(ox.deferred_momentum(0.1, l2_decay=0.1)), h.tree(), grads)
-    )
-    h.assert_close(
-        ours[0], h.run(around(dense(0.1, l2=0.1)), h.tree(), h.densify(grads))[0]
-    )
+    ours = ox.catch_up(*h.run(around(ox.deferred_momentum(0.1, l2_decay=0.1)), h.tree(), grads))
+    h.assert_close(ours[0], h.run(around(dense(0.1, l2=0.1)), h.tree(), h.densify(grads))[0])
     assert ox.metrics(ours[1])["skipped_steps"] == 1
 
 
@@ -81,9 +72,7 @@ def test_catches_up_master_weights():
     tx = ox.master_weights(ox.deferred_momentum(0.01, l2_decay=0.1))
     some = ox.catch_up(*h.run(tx, params, grads), {"table": jnp.array([[1, 2], [2, 99]])})
     end, state = ox.catch_up(*some)
-    expected, _ = h.run(
-        dense(0.01, l2=0.1), optax.tree.cast(params, "float32"), h.densify(grads)
-    )
+    expected, _ = h.run(dense(0.01, l2=0.1), optax.tree.cast(params, "float32"), h.densify(grads))
     h.assert_close(state.master, expected)
     h.assert_close(end, optax.tree.cast(state.master, jnp.bfloat16), 0, 0)
 
@@ -116,9 +105,7 @@ def test_works_with_an_nnx_optimizer():
         @nnx.jit
         def step(model, optimizer, ids):
             catch_up(model, optimizer, {"embed.embedding": ids})
-            _, grads = ox.sparse_value_and_grad(lambda m: jnp.sin(m(ids)).sum(), mask)(
-                model
-            )
+            _, grads = ox.sparse_value_and_grad(lambda m: jnp.sin(m(ids)).sum(), mask)(model)
             optimizer.update(model, grads)
 
         for ids in ([5, 6], [7, 8], [9, 9], [5, 7]):
@@ -126,9 +113,7 @@ def test_works_with_an_nnx_optimizer():
         catch_up(model, optimizer)
         return nnx.state(model)
 
-    h.assert_close(
-        trained(ox.deferred_momentum(0.01), "embed"), trained(dense(0.01), False)
-    )
+    h.assert_close(trained(ox.deferred_momentum(0.01), "embed"), trained(dense(0.01), False))
 
 
 DEFERRED = ox.deferred_momentum(0.1)
@@ -139,11 +124,7 @@ DEFERRED = ox.deferred_momentum(0.1)
     [
         (DEFERRED, {"tabel": [0]}, "indices names 'tabel'"),
         (optax.chain(DEFERRED, optax.scale(0.5)), None, "a later link"),
-        (
-            optax.conditionally_mask(DEFERRED, lambda n: n > 0),
-            None,
-            "ConditionallyMaskState",
-        ),
+        (optax.conditionally_mask(DEFERRED, lambda n: n > 0), None, "ConditionallyMaskState"),
         (optax.chain(ox.scale_by_trust_ratio(), DEFERRED), None, "trust ratio"),
     ],
 )

@@ -18,10 +18,7 @@ SAME_AS_OPTAX = {
         ox.adam(0.1, weight_decay=0.1, mask=MASK),
         optax.adamw(0.1, weight_decay=0.1, mask=MASK),
     ),
-    "adamax": (
-        ox.adamax(0.1, eps=0.1, eps_placement="gradient"),
-        optax.adamax(0.1, eps=0.1),
-    ),
+    "adamax": (ox.adamax(0.1, eps=0.1, eps_placement="gradient"), optax.adamax(0.1, eps=0.1)),
     "radam": (ox.radam(0.1, b2=0.9, eps=0.0), optax.radam(0.1, b2=0.9, eps=0.0)),
     "lamb": (ox.lamb(0.1, weight_decay=0.1), optax.lamb(0.1, weight_decay=0.1)),
     "sgd": (ox.sgd(0.1), optax.sgd(0.1)),
@@ -72,8 +69,7 @@ def numpy_direction(rule, correct, grads, b1=0.8, b2=0.9, eps=0.1):
 
 @pytest.mark.parametrize(
     ("rule", "correct"),
-    [(r, c) for r in ("adam", "decay", "denominator") for c in (True, False)]
-    + [("radam", True)],
+    [(r, c) for r in ("adam", "decay", "denominator") for c in (True, False)] + [("radam", True)],
 )
 def test_agrees_with_numpy(rule, correct):
     if rule == "radam":
@@ -96,9 +92,7 @@ def test_radam_rectifies_from_step_six_and_accurately(b2):
         limit = 2 / (1 - b) - 1
         rho = limit - 2 * t * b**t / (1 - b**t)
         r2 = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
-        h.assert_close(
-            tx.update(g, state)[0], (r2 * (1 - b**t)).sqrt() if t > 5 else 1, atol=0
-        )
+        h.assert_close(tx.update(g, state)[0], (r2 * (1 - b**t)).sqrt() if t > 5 else 1, atol=0)
 
 
 def test_the_trust_ratio_is_capped_masked_and_reported():

@@ -19,10 +19,7 @@ REASONS = {"time_limit": ox.StopReason.TIME, "stop_bleu": ox.StopReason.SCORE}
 @pytest.mark.parametrize("name", [name for name in CASES if name != "nan_first"])
 def test_recorded_runs(name):
     case = CASES[name]
-    hyper = {
-        "shrink_lr_no_best_tune_loss": 0,
-        **case["hyper"],
-    }  # The older commit lacks it.
+    hyper = {"shrink_lr_no_best_tune_loss": 0, **case["hyper"]}  # The older commit lacks it.
     control = ox.flags.control_from_args(argparse.Namespace(**hyper))
     state = control.wrap(ox.sgd(case["hyper"]["lr"])).init(jnp.ones(1))
     stop, stopped = control.stopping.init(), False
@@ -49,11 +46,7 @@ def test_recorded_runs(name):
 def test_a_nan_is_never_the_best():
     stopping = ox.EarlyStopping(loss_patience=3)
     state = stopping.update(stopping.init(), loss=np.nan, score=np.nan)
-    assert (state.loss.is_best, state.score.is_best, state.loss.since_best) == (
-        False,
-        False,
-        1,
-    )
+    assert (state.loss.is_best, state.score.is_best, state.loss.since_best) == (False, False, 1)
     state = stopping.update(state, loss=-5.0, score=-5.0)
     assert (state.loss.best, state.score.best, state.loss.is_best) == (-5, -5, True)
 

@@ -19,15 +19,9 @@ def test_each_leaf_trains_as_it_would_alone(make):
         {"mask": "embed", "lr_scale": 0.1},
     ]
     rate = optax.linear_schedule(0.1, 0.0, 5)
-    tx = ox.param_groups(
-        ox.adam, groups, learning_rate=rate, weight_decay=0.5, mask="embed|norm"
-    )
-    grad = ox.sparse_value_and_grad(
-        lambda p, ids: jnp.sin(model.apply(p, ids)).sum(), "embed"
-    )
-    grads = [
-        jax.jit(grad)(model.params, jnp.array(ids))[1] for ids in ([1, 2], [3, 3], [0, 1])
-    ]
+    tx = ox.param_groups(ox.adam, groups, learning_rate=rate, weight_decay=0.5, mask="embed|norm")
+    grad = ox.sparse_value_and_grad(lambda p, ids: jnp.sin(model.apply(p, ids)).sum(), "embed")
+    grads = [jax.jit(grad)(model.params, jnp.array(ids))[1] for ids in ([1, 2], [3, 3], [0, 1])]
     end, state = h.run(tx, model.params, grads)
     alone = {
         "value.bias": optax.set_to_zero(),
@@ -48,13 +42,9 @@ def test_with_stock_optax_inside_an_nnx_optimizer():
     before = named(nnx.state(model))
     groups = [{"mask": r"kernel$", "lr_scale": 2}, {"mask": "embed", "frozen": True}]
     tx = ox.param_groups(optax.sgd, groups, learning_rate=1.0, momentum=0.9)
-    nnx.Optimizer(model, tx, wrt=nnx.Param).update(
-        model, optax.tree.ones_like(nnx.state(model))
-    )
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, optax.tree.ones_like(nnx.state(model)))
     for name, x in named(nnx.state(model)).items():
-        h.assert_close(
-            before[name] - x, {"value.kernel": 2, "embed.embedding": 0}.get(name, 1)
-        )
+        h.assert_close(before[name] - x, {"value.kernel": 2, "embed.embedding": 0}.get(name, 1))
 
 
 def test_lr_scale_multiplies_the_factorys_own_default():

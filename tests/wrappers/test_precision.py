@@ -32,9 +32,7 @@ INNERS = {
     "multisteps": optax.MultiSteps(ox.adam(0.1), 2),
     "stock_multisteps": optax.MultiSteps(optax.adam(0.1), 2).gradient_transformation(),
     "dropped": drops_keywords(ox.master_weights(ox.adam(0.1))),
-    "jitted": optax.GradientTransformationExtraArgs(
-        ox.adam().init, jax.jit(ox.adam(0.1).update)
-    ),
+    "jitted": optax.GradientTransformationExtraArgs(ox.adam().init, jax.jit(ox.adam(0.1).update)),
     "changed_before": halves_state(ox.adam(0.1), first=True),
     "changed_after": halves_state(ox.adam(0.1), first=False),
     "master": ox.master_weights(ox.sgd(0.1, 0.9)),
@@ -61,9 +59,7 @@ def test_agrees_with_apply_if_finite():
     grads = h.gradients(5)
     grads[2]["kernel"] *= jnp.nan
     ours, _ = h.run(ox.skip_nonfinite(optax.adam(0.1)), h.tree(), grads)
-    h.assert_close(
-        ours, h.run(optax.apply_if_finite(optax.adam(0.1), 9), h.tree(), grads)[0]
-    )
+    h.assert_close(ours, h.run(optax.apply_if_finite(optax.adam(0.1), 9), h.tree(), grads)[0])
 
 
 def test_the_scale_grows_backs_off_and_shows_when_it_is_stuck():
@@ -152,9 +148,7 @@ def test_master_weights_follow_a_float32_run(inner, dtype):
 def test_weights_loaded_after_init_are_kept():
     tx, grads = ox.master_weights(ox.sgd(0.01)), h.sparse_gradients(3)
     loaded, stale = h.tree(7, jnp.bfloat16), tx.init(h.tree(0, jnp.bfloat16))
-    chex.assert_trees_all_equal(
-        h.run(tx, loaded, grads, stale)[0], h.run(tx, loaded, grads)[0]
-    )
+    chex.assert_trees_all_equal(h.run(tx, loaded, grads, stale)[0], h.run(tx, loaded, grads)[0])
 
 
 def test_weights_cast_after_init_raise():
@@ -165,8 +159,5 @@ def test_weights_cast_after_init_raise():
 
 def test_metrics_of_stock_chains():
     tx = optax.inject_hyperparams(optax.adam)(0.5)
-    assert ox.metrics(h.run(tx, h.tree(), h.gradients(2))[1]) == {
-        "learning_rate": 0.5,
-        "step": 2,
-    }
+    assert ox.metrics(h.run(tx, h.tree(), h.gradients(2))[1]) == {"learning_rate": 0.5, "step": 2}
     assert ox.metrics(optax.sgd(0.1).init(h.tree())) == {}

@@ -26,16 +26,10 @@ def test_recorded_masks(case, x64):
     params = h.arrays(case["params"], "float64")
     state = from_flags(case["pruning_percentile"], case["parameters_to_prune"]).init(params)
     assert {k: x.tolist() for k, x in named(state.pruned).items()} == case["pruned"]
-    h.assert_close(
-        ox.apply_pruning(params, state), h.arrays(case["params_after"], "float64"), 0, 0
-    )
+    h.assert_close(ox.apply_pruning(params, state), h.arrays(case["params_after"], "float64"), 0, 0)
 
 
-@given(
-    st.integers(0, 99),
-    st.sampled_from([np.float32, np.float16, jnp.bfloat16]),
-    st.booleans(),
-)
+@given(st.integers(0, 99), st.sampled_from([np.float32, np.float16, jnp.bfloat16]), st.booleans())
 def test_agrees_with_numpys_percentile(percentile, dtype, per_tensor):
     params = h.tree(percentile, dtype)
     state = jax.jit(ox.prune(ox.sgd(0.1), percentile, per_tensor=per_tensor).init)(params)
@@ -43,9 +37,7 @@ def test_agrees_with_numpys_percentile(percentile, dtype, per_tensor):
     assert state.pruned["bias"] is None
     for name, x in sizes.items():
         pool = x if per_tensor else np.concatenate(list(sizes.values()))
-        np.testing.assert_array_equal(
-            state.pruned[name], x < np.percentile(pool, percentile)
-        )
+        np.testing.assert_array_equal(state.pruned[name], x < np.percentile(pool, percentile))
 
 
 WRAPPERS = {

@@ -12,6 +12,8 @@ from optaxx._foundations.paths import named
 from tests import helpers as h
 from tests import models
 
+pytestmark = pytest.mark.core
+
 LOOKUPS = {
     "index": lambda t, i: t[i],
     "take": lambda t, i: jnp.take(t, i, axis=0, fill_value=0),
@@ -19,17 +21,13 @@ LOOKUPS = {
     "columns": lambda t, i: t[:, i],
     "clip": lambda t, i: jnp.take(t, i, axis=0, mode="clip"),
     "wrap": lambda t, i: jnp.take(t, i, axis=1, mode="wrap"),
-    "unwrapped": lambda t, i: t.at[i].get(
-        mode="fill", fill_value=0, wrap_negative_indices=False
-    ),
+    "unwrapped": lambda t, i: t.at[i].get(mode="fill", fill_value=0, wrap_negative_indices=False),
     "vmap": lambda t, i: jax.vmap(jax.vmap(lambda j: t[j]))(i),
     "vmap_columns": lambda t, i: jax.vmap(lambda j: t[:, j])(i[0]),
     "vmap_slice": lambda t, i: jax.vmap(lambda j: jax.lax.dynamic_index_in_dim(t, j))(i[0]),
     "scalar": lambda t, i: t[i[0, 0]],
     "twice": lambda t, i: t[i] * t[i[::-1] + 1],
-    "jit": lambda t, i: jax.jit(
-        lambda t: jax.jit(jnp.cos)(t[i]) * jax.jit(lambda t: t[-i])(t)
-    )(t),
+    "jit": lambda t, i: jax.jit(lambda t: jax.jit(jnp.cos)(t[i]) * jax.jit(lambda t: t[-i])(t))(t),
     "checkpoint": lambda t, i: jax.checkpoint(lambda t: jnp.sin(t[i]) * t[-i])(t) + t[i],
     "scaled": lambda t, i: (3 * t / 2)[i],
     "small_ids": lambda t, i: t[i.astype(jnp.uint8)],
@@ -47,9 +45,7 @@ def test_equals_jax_grad(name, shape):
     def loss(p, ids):
         found = LOOKUPS[name](p["table"], ids)
         weights = jnp.arange(found.size).reshape(found.shape) / found.size
-        return jnp.sin(p["scale"] * found + weights).sum() + p["other_table"][
-            ids
-        ].sum(), ids
+        return jnp.sin(p["scale"] * found + weights).sum() + p["other_table"][ids].sum(), ids
 
     ours = jax.jit(ox.sparse_value_and_grad(loss, "table", has_aux=True))
     theirs = jax.jit(jax.value_and_grad(loss, has_aux=True))
@@ -59,10 +55,7 @@ def test_equals_jax_grad(name, shape):
     def check(ids):
         ids = np.reshape(ids, (2, 3))
         value, grads = ours(params, ids)
-        assert [name for name in grads if h.is_sparse(grads[name])] == [
-            "other_table",
-            "table",
-        ]
+        assert [name for name in grads if h.is_sparse(grads[name])] == ["other_table", "table"]
         h.assert_close((value, h.densify(grads)), theirs(params, ids), atol=1e-5)
 
     check()
@@ -80,15 +73,12 @@ def test_stock_layers(make):
     model = make()
     _, grads = ox.sparse_value_and_grad(model_loss(model), "embed")(model.params, IDS)
     assert named(grads)[model.table].indices.size == IDS.size
-    h.assert_close(
-        h.densify(grads), jax.grad(model_loss(model))(model.params, IDS), atol=1e-5
-    )
+    h.assert_close(h.densify(grads), jax.grad(model_loss(model))(model.params, IDS), atol=1e-5)
 
 
 @pytest.mark.parametrize("make", [models.linen, models.flax_nnx])
 @pytest.mark.parametrize(
-    ("stored", "used"),
-    [("float32", "bfloat16"), ("float16", None), ("bfloat16", "float32")],
+    ("stored", "used"), [("float32", "bfloat16"), ("float16", None), ("bfloat16", "float32")]
 )
 def test_half_and_cast_tables(make, stored, used):
     model, ids = make(used), jnp.array([1, 5, 0])
@@ -101,20 +91,14 @@ def test_half_and_cast_tables(make, stored, used):
 
 
 def test_leaves_and_arguments_that_are_not_floats():
-    model = {
-        "embed": eqx.nn.Embedding(5, 2, key=jax.random.key(0)),
-        "act": jnp.tanh,
-        "n": IDS,
-    }
+    model = {"embed": eqx.nn.Embedding(5, 2, key=jax.random.key(0)), "act": jnp.tanh, "n": IDS}
 
     def loss(m, how, *, ids):
         return getattr(m["act"](jax.vmap(m["embed"])(ids)), how)()
 
     _, grads = ox.sparse_value_and_grad(loss, "weight")(model, "sum", ids=IDS)
     assert (grads["act"], grads["n"].dtype) == (None, jax.dtypes.float0)
-    h.assert_close(
-        h.densify(grads["embed"]), eqx.filter_grad(loss)(model, "sum", ids=IDS)["embed"]
-    )
+    h.assert_close(h.densify(grads["embed"]), eqx.filter_grad(loss)(model, "sum", ids=IDS)["embed"])
 
 
 @pytest.mark.parametrize(
@@ -136,9 +120,7 @@ def test_leaves_and_arguments_that_are_not_floats():
 )
 def test_any_other_use_raises(use, cause):
     fn = ox.sparse_value_and_grad(lambda p: use(p["table"]).sum(), "table")
-    with pytest.raises(
-        ValueError, match="'table' cannot be sparse.*out of the mask"
-    ) as error:
+    with pytest.raises(ValueError, match=r"'table' cannot be sparse.*out of the mask") as error:
         fn(h.tree())
     assert cause in str(error.value)
 

@@ -1,0 +1,40 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optaxx as ox
+from tests import helpers as h
+from tests import models
+
+
+def rows(*args, **kwargs):
+    return {name: rest for name, *rest in map(str.split, ox.summary(*args, **kwargs).splitlines())}
+
+
+def test_every_column():
+    groups = [{"mask": "bias", "frozen": True}, {"mask": "table", "weight_decay": 0.0}]
+    rate = ox.warmup_schedule(1e-5, 10**6, warmup_steps=10**4)
+    inner = ox.param_groups(ox.adam, groups, learning_rate=rate, weight_decay=0.01)
+    tx = ox.dynamic_loss_scale(ox.master_weights(ox.prune(ox.lazy(inner), 50, mask="kernel")))
+    table = rows(tx, h.tree(0, jnp.float16), sparse="table")
+    assert table["bias"] == ["float16[4]", "frozen", "no", "-", "16", "B"]
+    assert table["kernel"] == ["float16[8,4]", "dense", "yes", "50%", str(32 * 13), "B"]
+    assert table["table"] == ["float16[16,4]", "sparse", "no", "-", str(64 * 12), "B"]
+
+
+@pytest.mark.parametrize("make", models.MODELS)
+def test_stock_optax_and_every_kind_of_model(make):
+    model = make()
+    table = rows(optax.adamw(0.1), model.params)
+    assert table[model.kernel][1:] == ["dense", "yes", "-", "96", "B"]
+
+
+def test_states_print_briefly():
+    tx = ox.dynamic_loss_scale(optax.chain(optax.scale_by_adam(), ox.sgd(0.5, 0.9)))
+    params = {"a": jnp.ones((100, 100)), "b": jnp.ones(100)}
+    text = repr(tx.init(params))
+    assert "loss_scale=16384.0" in text
+    assert "ScaleByAdamState(count=0, mu=<2 arrays, 40.4 kB>" in text
+    assert len(text) < 500
+    assert "ShapeDtypeStruct" in repr(jax.eval_shape(tx.init, params))
