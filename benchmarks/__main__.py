@@ -47,7 +47,7 @@ def main() -> None:
     print(
         f"{jax.devices()[0].device_kind}, {bandwidth / 1e9:.0f} GB/s;",
         ", ".join(f"{package} {version(package)}" for package in packages),
-        end="\n\n" if pytorch.AVAILABLE else "; no PyTorch for this device\n\n",
+        end="\n\n" if pytorch.AVAILABLE else "; PyTorch is absent, or cannot use this device\n\n",
     )
     print("| Step | ms | Spread | Temporaries | Bandwidth | Peer's time over ours |")
     print("|---|--:|--:|--:|--:|---|")

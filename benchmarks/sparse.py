@@ -56,6 +56,13 @@ def lazy_adam(kind: str = "Zipf", *, scaled: bool = False) -> Case:
     return Case(contenders, table.nbytes)
 
 
+def half_table(dtype: Any) -> Case:
+    table, _, slices = problem(1_000_000)
+    tx = optaxx.master_weights(optaxx.lazy(optaxx.adam()))
+    ours = harness.optimizer(tx, table.astype(dtype), slices)
+    return Case({"optaxx": ours, **dense_peers(optax.adam(1e-3), table, slices)}, table.nbytes)
+
+
 def table_size() -> Case:
     contenders = {}
     for name, rows in (("optaxx", 3_000_000), ("itself at 300k", 300_000)):
@@ -82,6 +89,8 @@ CASES = {
     "Lazy Adam, uniform ids": partial(lazy_adam, "uniform"),
     "Lazy Adam, equal ids": partial(lazy_adam, "equal"),
     "Lazy Adam, loss scale": partial(lazy_adam, scaled=True),
+    "Lazy Adam, float16 table, master": partial(half_table, jnp.float16),
+    "Lazy Adam, bfloat16 table, master": partial(half_table, jnp.bfloat16),
     "Lazy Adam, 3M rows": table_size,
     "Deferred momentum, with catch_up": deferred_momentum,
 }

@@ -77,9 +77,12 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
     jax.tree.map(check, actual, expected)
 
 
-def temporaries(fn, *args, donate=(0, 1)):
-    compiled = jax.jit(fn, donate_argnums=donate).lower(*args).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+def compiled(fn, *args, donate=(0, 1)):
+    return jax.jit(fn, donate_argnums=donate).lower(*args).compile()
+
+
+def temporaries(program):
+    return program.memory_analysis().temp_size_in_bytes
 
 
 def recording(name):

@@ -29,8 +29,8 @@ ROWS, WIDTH = 1_000_000, 64
 def share(tx, shapes, grad_dtype, dtype=jnp.float32):
     """Temporaries over the model's size in float32."""
     params, grads = ([jax.ShapeDtypeStruct(s, t) for s in shapes] for t in (dtype, grad_dtype))
-    used = h.temporaries(h.stepper(tx), params, jax.eval_shape(tx.init, params), grads)
-    return used / (4 * sum(map(math.prod, shapes)))
+    program = h.compiled(h.stepper(tx), params, jax.eval_shape(tx.init, params), grads)
+    return h.temporaries(program) / (4 * sum(map(math.prod, shapes)))
 
 
 @pytest.mark.parametrize("tree", TREES)
@@ -55,6 +55,20 @@ def test_the_deberta_recipe_with_master_weights(dtype, period):
     assert share(tx, TREES["matrices"], dtype, dtype) < 0.05
 
 
+def passes_over_the_table(program):
+    """The kernels that write a whole table. One that does so in place needs no temporary."""
+    kernels = re.findall(rf"ROOT \S+ = \w+\[{ROWS},{WIDTH}\]\S* ([\w-]+)\(", program.as_text())
+    assert "scatter" in kernels
+    return set(kernels) - {"fusion", "scatter"}
+
+
+def skip_if_xla_converts_bfloat16_tables():
+    table = jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.bfloat16)
+    bare = h.compiled(lambda table, ids: table.at[ids].set(0), table, jnp.arange(8), donate=0)
+    if passes_over_the_table(bare):
+        pytest.skip(f"JAX {jax.__version__} converts a whole bfloat16 table to write a row of it")
+
+
 SPARSE = {
     "lazy": (ox.lazy(ox.adam()), jnp.float32),
     "stock": (ox.lazy(optax.adamw(0.1)), jnp.float32),
@@ -70,12 +84,15 @@ SPARSE = {
 
 
 @pytest.mark.parametrize("name", SPARSE)
-def test_sparse_steps_have_no_table_sized_temporary(name):
+def test_sparse_steps_have_no_table_sized_temporary_or_pass(name):
+    if "bfloat16" in name:
+        skip_if_xla_converts_bfloat16_tables()
     tx, dtype = SPARSE[name]
     table = jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)
     grads = ox.IndexedSlices(jnp.arange(4096), jnp.ones((4096, WIDTH), dtype), table.shape)
-    used = h.temporaries(h.stepper(tx), table, jax.eval_shape(tx.init, table), grads)
-    assert used < 0.05 * 4 * ROWS * WIDTH
+    program = h.compiled(h.stepper(tx), table, jax.eval_shape(tx.init, table), grads)
+    assert h.temporaries(program) < 0.05 * 4 * ROWS * WIDTH
+    assert bool(passes_over_the_table(program)) == (name == "coasting")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +104,7 @@ def test_sparse_steps_have_no_table_sized_temporary(name):
         (ox.dynamic_loss_scale(ox.master_weights(ox.deferred_momentum(0.1))), jnp.float16, None),
     ],
 )
-def test_a_whole_sparse_train_step_has_none_either(tx, dtype, compute):
+def test_a_whole_sparse_train_step_has_neither(tx, dtype, compute):
     embed = nn.Embed(ROWS, WIDTH, compute)
 
     @jax.checkpoint
@@ -100,15 +117,16 @@ def test_a_whole_sparse_train_step_has_none_either(tx, dtype, compute):
         return h.stepper(tx)(params, state, grads)
 
     params = {"embedding": jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)}
-    used = h.temporaries(step, params, jax.eval_shape(tx.init, params), jnp.arange(4096))
-    assert used < 0.05 * 4 * ROWS * WIDTH
+    program = h.compiled(step, params, jax.eval_shape(tx.init, params), jnp.arange(4096))
+    assert h.temporaries(program) < 0.05 * 4 * ROWS * WIDTH
+    assert not passes_over_the_table(program)
 
 
 @pytest.mark.parametrize("shapes", [TREES["matrices"], [(10_000, 10_000)]])
 def test_pruning_needs_at_most_one_copy_of_the_weights(shapes):
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    used = h.temporaries(ox.prune(optax.identity(), 50).init, params, donate=())
-    assert used <= 4 * sum(map(math.prod, shapes))
+    program = h.compiled(ox.prune(optax.identity(), 50).init, params, donate=())
+    assert h.temporaries(program) <= 4 * sum(map(math.prod, shapes))
 
 
 def test_a_pruning_schedule_keeps_the_step_small():
@@ -119,20 +137,14 @@ def test_a_pruning_schedule_keeps_the_step_small():
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_cpu_tricks_stay_on_the_cpu(platform):
     dense = [jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)] * 2
-    rows = ox.IndexedSlices([1], jnp.ones((1, 512)), (512, 512))
-
-    def lowered(tx, grads):
-        step = jax.export.export(jax.jit(h.stepper(tx)), platforms=[platform])
-        return step(dense, jax.eval_shape(tx.init, dense), grads).mlir_module()
-
-    lamb = lowered(ox.skip_nonfinite(ox.lamb(state_dtype=jnp.bfloat16)), dense)
+    tx = ox.skip_nonfinite(ox.lamb(state_dtype=jnp.bfloat16))
+    step = jax.export.export(jax.jit(h.stepper(tx)), platforms=[platform])
+    module = step(dense, jax.eval_shape(tx.init, dense), dense).mlir_module()
     plain_divides = 2  # One in each leaf's Adam direction.
-    divides = len(re.findall(r"stablehlo.divide.*tensor<512x512xf32>", lamb))
-    sgd = lowered(ox.sgd(0.1), [rows, rows])
+    divides = len(re.findall(r"stablehlo.divide.*tensor<512x512xf32>", module))
     used = {
-        "blocks": "x32x8x" in lamb,
-        "barrier": "optimization_barrier" in lamb,
+        "blocks": "x32x8x" in module,
+        "barrier": "optimization_barrier" in module,
         "turns": divides > plain_divides,
-        "row loop": bool(re.search(r"dynamic_update_slice.*tensor<512x512xbf16>", sgd)),
     }
     assert used == dict.fromkeys(used, platform == "cpu")

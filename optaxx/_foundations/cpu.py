@@ -58,18 +58,3 @@ def after(norm: jax.Array, x: jax.Array) -> jax.Array:
     into the consumers of `x`, and compute `x` itself ahead of time.
     """
     return x / jnp.where(norm < 0, x, 1)
-
-
-def put_row_by_row(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.Array:
-    """Overwrites slices of a bfloat16 table in place. Padding must come last.
-
-    XLA has no bfloat16 scatter on CPU, and converts the whole table for one.
-    """
-
-    def write(i: jax.Array, table: jax.Array) -> jax.Array:
-        row = jax.lax.dynamic_index_in_dim(values, i, axis)
-        return jax.lax.dynamic_update_slice_in_dim(table, row, ids[i], axis)
-
-    if not ids.size:
-        return table
-    return jax.lax.fori_loop(0, (ids < table.shape[axis]).sum(), write, table)

@@ -3,7 +3,6 @@
 Padding is never -1, which wraps around even under `mode="drop"`.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,8 +10,6 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-
-from optaxx._foundations import cpu
 
 
 def valid_ids(indices: Any, size: int) -> jax.Array:
@@ -61,13 +58,7 @@ def put(table: Any, ids: jax.Array, values: Any, axis: int = 0) -> jax.Array:
     """`table` with the slices at `ids`, as `unique` returns them, overwritten."""
     table = jnp.asarray(table)
     values = jnp.asarray(values, table.dtype)
-
-    def scatter(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
-        return _at(table, ids, axis).set(values, mode="drop", out_sharding=_explicit(table))
-
-    if table.dtype != jnp.bfloat16:
-        return scatter(table, ids, values)
-    return cpu.on_one_cpu(partial(cpu.put_row_by_row, axis=axis), scatter, table, ids, values)
+    return _at(table, ids, axis).set(values, mode="drop", out_sharding=_explicit(table))
 
 
 def add(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.Array:
