@@ -2,6 +2,7 @@
 
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -157,3 +158,12 @@ def test_inside_shard_map_norms_cover_all_shards_or_raise(check_vma):
     else:
         with pytest.raises(ValueError, match="check_vma"):
             sharded(h.tree(), grads)
+
+
+def test_shard_state_compiles_once_with_no_mesh_in_context(mesh):
+    tx, params = ox.shard_state(STACK, mesh, "data"), place(h.tree(), mesh)
+    chex.clear_trace_counter()
+    step, state = jax.jit(chex.assert_max_traces(h.stepper(tx), n=1)), tx.init(params)
+    for _ in range(2):
+        params, state = step(params, state, params)
+    assert ox.metrics(state)["step"] == 2

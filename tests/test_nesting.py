@@ -26,11 +26,10 @@ RULES = {
     "stock": ox.lazy(optax.sgd(0.05, 0.9)),
     "deferred": ox.deferred_momentum(0.05),
 }
-# The same rows on every step, so that `lazy` changes nothing and all orders must agree.
-IDS, STEPS, OVERFLOW = np.array([1, 9, 4, 9]), 6, 2
+STEPS, OVERFLOW = 6, 2
 
 
-def reference(names, weights, grads):
+def reference(names, lazy, weights, grads):
     w = {k: np.asarray(x, float) for k, x in weights.items()}
     keep = dict.fromkeys(w, 1.0)
     if "prune" in names:
@@ -40,8 +39,10 @@ def reference(names, weights, grads):
         w[k] = slow = w[k] * keep[k]
         velocity = 0
         for t, g in enumerate(grads, 1):
-            velocity = 0.9 * velocity + np.asarray(g[k], float)
-            w[k] = (w[k] - 0.05 * velocity) * keep[k]
+            g = np.asarray(g[k], float)
+            moves = g.any(axis=1, keepdims=True) if lazy and k == "table" else True
+            velocity = np.where(moves, 0.9 * velocity + g, velocity)
+            w[k] = (w[k] - 0.05 * velocity * moves) * keep[k]
             if "lookahead" in names and t % 2 == 0:
                 w[k] = slow = slow + 0.3 * (w[k] - slow)
     return w
@@ -59,15 +60,14 @@ def must_work(names, rule):
 )
 @example(list(WRAPPERS), "momentum")
 @example(list(WRAPPERS), "stock")
+@example(["lazy", "lookahead"], "momentum")
 @example(["scale", "master", "groups"], "deferred")
 def test_any_order_is_right_or_raises(names, rule):
     tx = RULES[rule]
     for name in reversed(names):
         tx = WRAPPERS[name](tx)
     half = "master" in names
-    start, grads = h.tree(0, np.float16 if half else np.float32), h.gradients(STEPS)
-    for g in grads:
-        g["table"] = ox.IndexedSlices(IDS, g["table"][:4], h.SHAPES["table"])
+    start, grads = h.tree(0, np.float16 if half else np.float32), h.sparse_gradients(STEPS)
     calls = list(grads)
     if {"scale", "skip"} & {*names}:
         calls.insert(OVERFLOW, {**grads[0], "kernel": grads[0]["kernel"] * jnp.inf})
@@ -90,6 +90,5 @@ def test_any_order_is_right_or_raises(names, rule):
         return
     # A float16 weight is off by its rounding, and by one more for each sync outside its copy.
     ulp = float(jnp.finfo(jnp.float16).eps)
-    h.assert_close(
-        end, reference(names, start, h.densify(grads)), *((2 * ulp, ulp) if half else ())
-    )
+    expected = reference(names, "lazy" in names or rule == "stock", start, h.densify(grads))
+    h.assert_close(end, expected, *((2 * ulp, ulp) if half else ()))

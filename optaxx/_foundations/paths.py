@@ -77,6 +77,15 @@ def equinox_layers(tree: Any, ending: str) -> set[Path]:
     return {_words(keys) for keys, x in pairs if is_layer(x)}
 
 
+def nnx_extras(tree: Any) -> dict[str, Any]:
+    """The NNX variables that are not parameters, such as RNG counts, unboxed and by path."""
+    return {
+        dotted(_words(keys)): unbox(x)
+        for keys, x in jax.tree.leaves_with_path(tree, is_leaf=_is_box)
+        if _is_a(x, "flax.", "Variable") and not _is_a(x, "flax.", "Param")
+    }
+
+
 def dotted(path: Path) -> str:
     """A path as users write it: `encoder.layers.0.kernel`."""
     return ".".join(path)

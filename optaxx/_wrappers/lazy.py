@@ -11,7 +11,7 @@ from optaxx._foundations.dtypes import widen
 from optaxx._foundations.guard import KEYWORD, Guard
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.slices import IndexedSlices, is_sparse, map_values
-from optaxx._foundations.states import LazyState, PruneState
+from optaxx._foundations.states import LazyState, LookaheadState, PruneState
 
 
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -34,7 +34,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     Raises:
         ValueError: In `update`, if `inner` has state that cannot be sliced by row, such as
-            Adafactor's factors.
+            Adafactor's factors. In `init`, if it acts on every row once in a while, as
+            `lookahead`, `optax.MultiSteps` and a pruning schedule do.
 
     Examples:
         >>> tx, table = lazy(optax.adam(0.5)), jnp.zeros((3, 1))
@@ -47,17 +48,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     def init(params: optax.Params) -> LazyState:
         inner_state = checked.init(params)
-        nesting.refuse(
-            inner_state,
-            optax.MultiStepsState,
-            "Inside lazy, optax.MultiSteps would emit only the last microbatch's rows. "
-            "Add the sparse gradients up instead, and update once.",
-        )
-        if any(f.state.count is not None for f in nesting.find(inner_state, PruneState)):
-            raise ValueError(
-                "Inside lazy, a pruning schedule would rank the touched rows alone. "
-                "Put prune outside."
-            )
+        _refuse_periodic(inner_state)
         return LazyState(inner_state)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
@@ -87,6 +78,26 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         return out, LazyState(structure.unflatten(new))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _refuse_periodic(inner_state: optax.OptState) -> None:
+    """What acts on every row once in a while would reach only the rows of that step."""
+    nesting.refuse(
+        inner_state,
+        (optax.MultiStepsState, optax.ApplyEvery),
+        "Inside lazy, optax.MultiSteps and apply_every would emit only the last microbatch's "
+        "rows. Add the sparse gradients up instead, and update once.",
+    )
+    nesting.refuse(
+        inner_state,
+        LookaheadState,
+        "Inside lazy, lookahead would sync only the touched rows. Put it outside, or use "
+        "param_groups to give it the dense leaves alone.",
+    )
+    if any(f.state.count is not None for f in nesting.find(inner_state, PruneState)):
+        raise ValueError(
+            "Inside lazy, a pruning schedule would rank the touched rows alone. Put prune outside."
+        )
 
 
 class _Block:

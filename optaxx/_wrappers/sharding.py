@@ -57,11 +57,10 @@ def shard_state(
 
     def init(params: optax.Params) -> optax.OptState:
         state = checked.init(jax.tree.map(split, params, params))
-        if explicit:
-            return state
-        # Under `jit`, automatic sharding does not follow `zeros_like`.
-        weights = {jnp.shape(w): w for w in Leaves(params)}
-        return jax.tree.map(lambda x: split(x, weights.get(jnp.shape(x))), state)
+        if not explicit:  # Under `jit`, automatic sharding does not follow `zeros_like`.
+            weights = {jnp.shape(w): w for w in Leaves(params)}
+            state = jax.tree.map(lambda x: split(x, weights.get(jnp.shape(x))), state)
+        return jax.tree.map(lambda x: _on_mesh(x, mesh), state)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         grads = Leaves(updates, params)
@@ -86,6 +85,13 @@ def shard_state(
         return grads.replace(steps, out), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _on_mesh(x: Any, mesh: Mesh) -> Any:
+    """Replicates a counter, which on one device would make the second step compile again."""
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed:
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+    return x
 
 
 def _split_spec(weight: Any, mesh: Mesh, axis: str, explicit: bool) -> PartitionSpec:

@@ -31,7 +31,8 @@ def sparse_value_and_grad(
 
     Raises:
         ValueError: When called, if a table has any other use, such as tied output weights,
-            an L2 term or a lookup inside `scan`.
+            an L2 term or a lookup inside `scan`; or if `fun` changes an NNX model in place, as
+            dropout does.
 
     Examples:
         >>> params = {"table": jnp.ones((1000, 8)), "scale": 2.0}
@@ -48,7 +49,8 @@ def sparse_value_and_grad(
         weights, sparse = list(leaves), leaves.selected(mask)
         shapes = {np.shape(w) for w, chosen in zip(weights, sparse, strict=True) if chosen}
         dense = jax.value_and_grad(
-            lambda weights: fun(leaves.replace(weights), *args, **kwargs), has_aux=has_aux
+            lambda weights: _call_purely(fun, leaves.replace(weights), args, kwargs),
+            has_aux=has_aux,
         )
         traced, (value_shape, _) = jax.make_jaxpr(dense, return_shape=True)(weights)
         value_tree = jax.tree.structure(value_shape)
@@ -67,6 +69,18 @@ def sparse_value_and_grad(
         return value, jax.tree.map(_or_no_gradient, leaves.replace(grads), is_leaf=paths.is_leaf)
 
     return value_and_grad
+
+
+def _call_purely(fun: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Any:
+    """`nnx.value_and_grad` carries a model's changes out. Here they would be lost unseen."""
+    before = paths.nnx_extras(params)
+    out = fun(params, *args, **kwargs)
+    if changed := [k for k, x in paths.nnx_extras(params).items() if x is not before.get(k)]:
+        raise ValueError(
+            f"fun changed {paths.preview(changed)} in place, which would be lost. Pass only the "
+            "parameters from nnx.split(model, nnx.Param, ...), and return the rest with has_aux."
+        )
+    return out
 
 
 def _slices(gradient: cotangents.Node, name: str) -> Any:

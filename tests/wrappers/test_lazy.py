@@ -73,6 +73,8 @@ def test_a_trust_ratio_is_that_of_the_touched_rows():
         (optax.sm3(0.1), "cannot slice"),
         (optax.scale_by_lbfgs(), "cannot slice"),
         (optax.MultiSteps(ox.adam(), 2), "MultiSteps"),
+        (optax.apply_every(2), "apply_every"),
+        (ox.lookahead(ox.adam()), "lookahead would sync only"),
     ],
 )
 def test_refuses_state_that_it_cannot_slice(inner, message):

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -137,3 +138,13 @@ def test_microbatches_accumulate_and_stay_sparse(axis):
     for total in (stacked, sum(map(grad, ids))):
         h.assert_close((total / 3).to_dense(), jax.grad(loss)(table, ids) / 3)
         h.assert_close(h.run(tx, table, [total]), h.run(tx, table, [grad(ids)]))
+
+
+def test_an_nnx_model_is_a_tree_unless_it_changes_itself():
+    rngs, ids = nnx.Rngs(0), jnp.array([1, 3])
+    model = nnx.Sequential(nnx.Embed(5, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    grad = ox.sparse_value_and_grad(lambda model: model(ids).sum(), "embedding")
+    with pytest.raises(ValueError, match=r"changed 'layers\.1\.rngs\.count' in place"):
+        grad(model)
+    model.eval()
+    assert grad(model)[1].layers[0].embedding.get_value().indices.tolist() == [1, 3]
