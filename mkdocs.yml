@@ -1,0 +1,29 @@
+site_name: optaxx
+theme:
+  name: readthedocs
+nav:
+  - index.md
+  - chains.md
+  - half-precision.md
+  - sparse.md
+  - groups-and-pruning.md
+  - stopping.md
+  - porting.md
+  - checkpoints.md
+  - sharding.md
+  - performance.md
+  - errors.md
+  - reference.md
+  - architecture.md
+markdown_extensions:
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            separate_signature: true
+            show_root_heading: true
+            show_source: false

@@ -1,0 +1,92 @@
+"""The README, the docs, the notebooks and the examples, run as a user would run them."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import optaxx
+from tests.helpers import ROOT
+
+pytestmark = [pytest.mark.program, pytest.mark.usefixtures("full_speed")]
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_python_runs_as_one_script(page, tmp_path, monkeypatch):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "import torch" in code:
+        pytest.importorskip("torch", reason="torch is absent: make test EXTRAS=dev,frameworks")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text(code)
+    assert "assert " in code
+    with jax.numpy_rank_promotion("allow"):
+        runpy.run_path("page.py", run_name="__main__")
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(
+        r"^::: optaxx\.(\S+)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE
+    )
+    public = []
+    for name in optaxx.__all__:
+        inside = getattr(getattr(optaxx, name), "__all__", None)
+        public += [f"{name}.{x}" for x in inside] if inside else [name]
+    assert sorted(listed) == sorted(public)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
+def test_a_notebook_runs_and_is_saved_with_its_plots(path):
+    assert "image/png" in path.read_text()
+    subprocess.run(
+        [sys.executable, "-c", "from nbclient.cli import main; main()", path], check=True
+    )
+
+
+def example(line):
+    name, *args = line.split()
+    command = [sys.executable, ROOT / "examples" / name, *args]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def numbers(pattern, text):
+    return [float(x) for x in re.findall(pattern, text)]
+
+
+def test_word_vectors_are_the_same_dense_and_deferred():
+    dense, lazy, deferred = numbers(
+        r"(?m)^(?:dense|lazy|deferred) +(\S+)", example("word_vectors.py --steps 150")
+    )
+    assert deferred == pytest.approx(dense, abs=2e-4)
+    assert dense < lazy
+
+
+def test_the_fine_tune_learns():
+    out = example(
+        "finetune.py --pretraining-steps 5 --steps 15 "
+        "--opt_type admax --lookahead_k 3 --learning-rate 1e-2"
+    )
+    losses = numbers(r"held-out loss ([\d.]+)", out)
+    assert losses[-1] < 0.9 * losses[0]
+    assert "Update   15" in out
+
+
+def test_translation_obeys_its_flags(monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
+    out = example(
+        "translate.py --warmup-steps 3 --steps 50 --validate-every 1 --sequence-steps 1 "
+        "--lr 0 --stop-no-best-validate-loss 2 --stop-no-best-bleu-eval 0 --disable-eval-bleu "
+        "--pruning-percentile 50 --parameters-to-prune lstm --loss-beam 2 --local-num-gpus 2 "
+        "--shrink-lr-no-best-tune-loss 1 --lr-shrink 0.5"
+    )
+    assert "split over 2 device(s)" in out
+    assert numbers(r"rate x(\S+)", out) == [1, 1, 0.5, 0.25]
+    assert "Stopped: no better loss" in out
+    assert "a beam of 2" in out
+    assert "BLEU" not in out
+    assert 30 < numbers(r"([\d.]+)% of weights", out)[0] < 45
