@@ -40,7 +40,7 @@ def share(tx, shapes, grad_dtype, dtype=jnp.float32):
         (ADAMW, jnp.float32, 0.05),
         (ox.adamax(state_dtype=jnp.bfloat16), jnp.float32, 0.05),
         (ox.dynamic_loss_scale(ADAMW), jnp.float16, 0.05),
-        (ox.skip_nonfinite(ADAMW), jnp.bfloat16, 0.05),
+        (ox.skip_nonfinite(ADAMW), jnp.bfloat16, 0.01),
         (ox.lamb(weight_decay=0.01), jnp.float32, 0.5),
     ],
 )
@@ -136,7 +136,7 @@ def test_a_pruning_schedule_keeps_the_step_small():
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_cpu_tricks_stay_on_the_cpu(platform):
-    dense = [jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)] * 2
+    dense = [jax.ShapeDtypeStruct((512, 512), t) for t in (jnp.float16, jnp.bfloat16)]
     tx = ox.skip_nonfinite(ox.lamb(state_dtype=jnp.bfloat16))
     step = jax.export.export(jax.jit(h.stepper(tx)), platforms=[platform])
     module = step(dense, jax.eval_shape(tx.init, dense), dense).mlir_module()

@@ -51,6 +51,22 @@ def fused_sum(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     return total + fn(flat[whole:]).sum() if whole < flat.size else total
 
 
+def half_sum_of_squares(x: jax.Array) -> jax.Array:
+    """The squared norm of a half-precision leaf in float32, without storing a wide copy.
+
+    XLA's library widens and squares bfloat16 as it sums, unless the update shares the
+    widened leaf, which the barrier prevents. It cannot do so for float16.
+    """
+
+    def square(x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        return wide * wide
+
+    if x.dtype == jnp.bfloat16:
+        return square(jax.lax.optimization_barrier(x)).sum()
+    return fused_sum(square, x)
+
+
 def after(norm: jax.Array, x: jax.Array) -> jax.Array:
     """Returns `x`, computed only once `norm` is, so that the two can share a buffer.
 

@@ -18,7 +18,7 @@ def sums_of_squares(leaves: Iterable[Any]) -> list[jax.Array]:
     halves = [x for x in arrays if _worth_tuning(x)]
     tuned = iter(
         cpu.on_one_cpu(
-            lambda xs: [cpu.fused_sum(_square, x) for x in xs],
+            lambda xs: [cpu.half_sum_of_squares(x) for x in xs],
             lambda xs: [_plain(x) for x in xs],
             halves,
         )
@@ -60,8 +60,4 @@ def _worth_tuning(x: jax.Array) -> bool:
 
 
 def _plain(x: jax.Array) -> jax.Array:
-    return _square(x).sum()
-
-
-def _square(x: jax.Array) -> jax.Array:
-    return abs_square(widen(x))
+    return abs_square(widen(x)).sum()
