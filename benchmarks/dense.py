@@ -16,6 +16,7 @@ _LAYER = [(512, 512)] * 4 + [(512, 2048), (2048, 512), (2048,)] + [(512,)] * 9
 TREES = {
     "transformer": [(16384, 512), *_LAYER * 7],
     "odd shapes": [(1_000_003,), (1009, 997), (101, 103, 107), (3, 3, 331, 337), (13,)] * 7,
+    "convolutions": [(3, 3, 256, 384), (384, 256, 3, 3), (384,)] * 16,  # Flax's, and Equinox's.
     "1,000 small leaves": [(31, 37), (37,), (96, 64), (5,)] * 250,
 }
 
@@ -112,6 +113,7 @@ CASES = {
     "Float16 step": _scaled,
     "Float16 step, bfloat16 gradients": partial(_scaled, dtype=jnp.bfloat16),
     "Float16 step, odd shapes": partial(_scaled, tree="odd shapes"),
+    "Float16 step, convolutions": partial(_scaled, tree="convolutions"),
     "Float16 step, 1,000 small leaves": partial(_scaled, tree="1,000 small leaves"),
     "LAMB": partial(compare, *LAMB),
     "LAMB, odd shapes": partial(compare, *LAMB, tree="odd shapes"),

@@ -55,6 +55,12 @@ def test_the_deberta_recipe_with_master_weights(dtype, period):
     assert share(tx, TREES["matrices"], dtype, dtype) < 0.05
 
 
+def test_the_norm_of_a_float16_convolution_is_one_flat_loop():
+    tx, kernel = ox.clip_by_global_norm(1.0), jax.ShapeDtypeStruct((3, 3, 100, 64), jnp.float16)
+    program = h.compiled(lambda g: tx.update(g, tx.init(g))[1], kernel, donate=())
+    assert set(re.findall(r"(\w+)\[3,3,100,64\]", program.as_text())) == {"f16"}
+
+
 def passes_over_the_table(program):
     """The kernels that write a whole table. One that does so in place needs no temporary."""
     kernels = re.findall(rf"ROOT \S+ = \w+\[{ROWS},{WIDTH}\]\S* ([\w-]+)\(", program.as_text())

@@ -38,7 +38,8 @@ def fused_sum(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     XLA hands a plain sum to a library, whose operand it first writes out. A reduction with
     two operands stays in one loop with `fn`; the second is here for that alone.
     """
-    flat = x.ravel()
+    # Without the barrier, XLA applies `fn` in the shape of `x`, and divides to find each index.
+    flat = jax.lax.optimization_barrier(x.ravel())
     whole = flat.size - flat.size % (_TERMS * _LANES)
     blocks = fn(flat[:whole].reshape(-1, _TERMS, _LANES))
     sums, nonzero = jax.lax.reduce(
