@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q -n auto
+PYTEST = $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 # Setup compiles nothing ahead, so each of the tests' many processes would do it again.
 unexport PYTHONDONTWRITEBYTECODE

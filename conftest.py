@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from jax.experimental.compilation_cache import compilation_cache
 
 import optaxx
 
@@ -23,6 +24,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_each_program_once(tmp_path_factory):
+    """Many tests build the same program from new closures. Each worker has its own cache."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("compiled")))
+    compilation_cache.reset_cache()  # Collecting the tests has already compiled, without one.
 
 
 @pytest.fixture(autouse=True)
