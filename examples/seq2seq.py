@@ -82,6 +82,5 @@ def beam_search(params: Any, source: jax.Array, beam: int) -> jax.Array:
         )
 
     scores = jnp.full((n, beam), -jnp.inf).at[:, 0].set(0)
-    return jax.lax.fori_loop(0, LENGTH, extend, (jnp.zeros((n, beam, LENGTH), int), scores, carry))[
-        0
-    ]
+    start = jnp.zeros((n, beam, LENGTH), int), scores, carry
+    return jax.lax.fori_loop(0, LENGTH, extend, start)[0]

@@ -12,6 +12,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from optaxx._foundations.dtypes import abs_square, widen
+
 T = TypeVar("T")
 
 # 32 terms is the most that LLVM unrolls, and 8 floats fill a vector register.
@@ -60,8 +62,7 @@ def half_sum_of_squares(x: jax.Array) -> jax.Array:
     """
 
     def square(x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        return wide * wide
+        return abs_square(widen(x))
 
     if x.dtype == jnp.bfloat16:
         return square(jax.lax.optimization_barrier(x)).sum()

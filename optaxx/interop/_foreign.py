@@ -110,9 +110,8 @@ def _entries(
         raise ValueError(
             f"names has {paths.preview(unknown)}, but the paths are {paths.preview(weights)}."
         )
-    if len({theirs.get(path, path) for path in weights}) < len(weights) or len(theirs) < len(
-        names or {}
-    ):
+    distinct = {theirs.get(path, path) for path in weights}
+    if len(distinct) < len(weights) or len(theirs) < len(names or {}):
         raise ValueError("names must pair each of their parameters with one of ours.")
     flags = masks.select("transpose", False if transpose is None else transpose, params)
     flipped = {

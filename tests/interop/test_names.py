@@ -35,12 +35,8 @@ def test_paddles_recorded_powers_give_the_step():
 
 def test_an_underflowed_power_gives_way_to_the_other_or_to_the_user():
     for n in (0, 900, 50_000):
-        assert (
-            ox.metrics(import_state(export_state(at_step(n), W, "paddle"), ADAM, W, "paddle"))[
-                "step"
-            ]
-            == n
-        )
+        saved = export_state(at_step(n), W, "paddle")
+        assert ox.metrics(import_state(saved, ADAM, W, "paddle"))["step"] == n
     adamax = at_step(2000, ox.adamax())
     saved = export_state(adamax, W, "paddle")
     with pytest.raises(ValueError, match="underflowed"):
