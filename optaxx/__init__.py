@@ -1,32 +1,32 @@
 """Sparse, half-precision-safe gradient transformations for JAX and optax."""
 
 from optaxx import flags, interop, losses, recipes
+from optaxx._control.plateau import scale_on_plateau
+from optaxx._control.stopping import EarlyStopping, StopReason
 from optaxx._foundations.slices import IndexedSlices
+from optaxx._inspect.metrics import metrics, trust_ratios
+from optaxx._inspect.summary import summary
 from optaxx._optimizers import adam, adamax, lamb, radam, sgd, sparse_momentum
+from optaxx._precision.loss_scale import dynamic_loss_scale, scale_loss
+from optaxx._precision.master import master_weights
+from optaxx._precision.skipping import skip_nonfinite
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.clipping import clip_by_global_norm, clip_by_norm, clip_by_value
 from optaxx._rules.decay import add_decay
-from optaxx._rules.deferred import deferred_momentum
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.momentum import scale_by_momentum
 from optaxx._rules.radam import scale_by_radam
 from optaxx._rules.schedules import warmup_schedule
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
-from optaxx._wrappers.catch_up import catch_up
-from optaxx._wrappers.groups import param_groups
-from optaxx._wrappers.lazy import lazy
-from optaxx._wrappers.lookahead import lookahead
-from optaxx._wrappers.loss_scale import dynamic_loss_scale, scale_loss
-from optaxx._wrappers.master import master_weights
-from optaxx._wrappers.metrics import metrics, trust_ratios
-from optaxx._wrappers.plateau import scale_on_plateau
-from optaxx._wrappers.pruning import apply_pruning, prune
-from optaxx._wrappers.sharding import shard_state
-from optaxx._wrappers.skipping import skip_nonfinite
-from optaxx._wrappers.sparse_grad import sparse_value_and_grad
-from optaxx._wrappers.stopping import EarlyStopping, StopReason
-from optaxx._wrappers.summary import summary
+from optaxx._sparse.catch_up import catch_up
+from optaxx._sparse.deferred import deferred_momentum
+from optaxx._sparse.gradients import sparse_value_and_grad
+from optaxx._sparse.lazy import lazy
+from optaxx._structure.groups import param_groups
+from optaxx._structure.lookahead import lookahead
+from optaxx._structure.pruning import apply_pruning, prune
+from optaxx._structure.sharding import shard_state
 
 __all__ = [
     "EarlyStopping",

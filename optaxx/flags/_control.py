@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import optax
 
+from optaxx._control.plateau import Plateau, scale_on_plateau
+from optaxx._control.stopping import EarlyStopping
 from optaxx._foundations import checks, masks, paths
 from optaxx._foundations.masks import Mask
-from optaxx._wrappers.plateau import Plateau, scale_on_plateau
-from optaxx._wrappers.pruning import prune
-from optaxx._wrappers.stopping import EarlyStopping
+from optaxx._structure.pruning import prune
 from optaxx.flags import _parsing
 from optaxx.flags._parsing import Args, Flag, boolean, real, whole
 

@@ -8,6 +8,9 @@ import optax
 
 from optaxx._foundations import checks, masks, paths
 from optaxx._foundations.masks import Mask
+from optaxx._precision.loss_scale import dynamic_loss_scale
+from optaxx._precision.master import master_weights
+from optaxx._precision.skipping import skip_nonfinite
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.clipping import clip_by_global_norm
@@ -15,10 +18,7 @@ from optaxx._rules.decay import add_decay
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.moments import bias
 from optaxx._rules.radam import rectifier
-from optaxx._wrappers.lookahead import lookahead
-from optaxx._wrappers.loss_scale import dynamic_loss_scale
-from optaxx._wrappers.master import master_weights
-from optaxx._wrappers.skipping import skip_nonfinite
+from optaxx._structure.lookahead import lookahead
 from optaxx.recipes._deberta_schedules import multiplier
 
 OPT_TYPES = ("adam", "admax", "adamax")

@@ -11,7 +11,7 @@ from optaxx._foundations import checks, nesting
 from optaxx._foundations.checks import Scalar
 from optaxx._foundations.dtypes import widen
 from optaxx._foundations.states import LossScaleState, StaticScaleState
-from optaxx._wrappers.skipping import guarded_init, guarded_update
+from optaxx._precision.skipping import guarded_init, guarded_update
 
 
 def dynamic_loss_scale(

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, nesting, progress
+from optaxx._control import progress
+from optaxx._foundations import checks, nesting
 from optaxx._foundations.checks import Scalar
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.slices import scaled

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import backlog, nesting, paths, rows, states
+from optaxx._foundations import nesting, paths, rows, states
 from optaxx._foundations.copies import refreshed
 from optaxx._foundations.dtypes import widen
+from optaxx._sparse import backlog
 
 # Wrappers that pass an update on as it is. Any other would have treated the steps that
 # `catch_up` applies differently.

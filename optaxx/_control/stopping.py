@@ -9,7 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, progress
+from optaxx._control import progress
+from optaxx._foundations import checks
 from optaxx._foundations.states import Progress, StoppingState
 
 

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import backlog, checks, rows
+from optaxx._foundations import checks, rows
 from optaxx._foundations.checks import Scalar
 from optaxx._foundations.dtypes import like, wide_dtype, widen
 from optaxx._foundations.guard import Guard
 from optaxx._foundations.leaves import Leaves, addable, by_path, zeros
 from optaxx._foundations.slices import IndexedSlices, dense, is_sparse
 from optaxx._foundations.states import DeferredState, LearningRateState
+from optaxx._sparse import backlog
 
 
 def deferred_momentum(

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from optaxx._foundations import cotangents, masks, paths
+from optaxx._foundations import masks, paths
 from optaxx._foundations.dtypes import is_float
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
+from optaxx._sparse import cotangents
 
 
 def sparse_value_and_grad(

@@ -11,9 +11,9 @@ from optaxx._foundations.dtypes import widen
 from optaxx._foundations.guard import Guard
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.percentile import threshold
 from optaxx._foundations.slices import dense, is_sparse
 from optaxx._foundations.states import PruneState
+from optaxx._structure.percentile import threshold
 
 
 def prune(

@@ -1,0 +1,1 @@
+"""Reacting to evaluations: lowering the rate, and stopping."""

@@ -1,0 +1,1 @@
+"""Half precision: loss scaling, skipped steps and master weights."""

@@ -1,0 +1,1 @@
+"""Embedding tables: sparse gradients, and optimizers whose cost follows the batch."""

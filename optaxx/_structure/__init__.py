@@ -1,0 +1,1 @@
+"""Which weights are trained, how, and where their state is kept."""

@@ -1,1 +1,0 @@
-"""Transformations that wrap another, and the functions that read their state."""
