@@ -1,9 +1,12 @@
 """Sparse, half-precision-safe gradient transformations for JAX and optax."""
 
 from optaxx import flags, interop, losses, recipes
-from optaxx._control.plateau import scale_on_plateau
+from optaxx._control.plateau import Plateau, scale_on_plateau
 from optaxx._control.stopping import EarlyStopping, StopReason
+from optaxx._foundations.masks import Mask
 from optaxx._foundations.slices import IndexedSlices
+from optaxx._foundations.states import Progress, StoppingState
+from optaxx._foundations.types import Scalar
 from optaxx._inspect.metrics import metrics, trust_ratios
 from optaxx._inspect.summary import summary
 from optaxx._optimizers import adam, adamax, lamb, radam, sgd, sparse_momentum
@@ -28,10 +31,17 @@ from optaxx._structure.lookahead import lookahead
 from optaxx._structure.pruning import apply_pruning, prune
 from optaxx._structure.sharding import shard_state
 
+__version__ = "0.1.0"
+
 __all__ = [
     "EarlyStopping",
     "IndexedSlices",
+    "Mask",
+    "Plateau",
+    "Progress",
+    "Scalar",
     "StopReason",
+    "StoppingState",
     "adam",
     "adamax",
     "add_decay",

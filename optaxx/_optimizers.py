@@ -5,8 +5,8 @@ import optax
 from jax.typing import DTypeLike
 
 from optaxx._foundations import checks, masks
-from optaxx._foundations.checks import Scalar
 from optaxx._foundations.masks import Mask
+from optaxx._foundations.types import Scalar
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.decay import add_decay

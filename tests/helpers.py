@@ -1,5 +1,6 @@
 """Small trees, and running a transformation over a list of gradients."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -79,6 +80,22 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
 
 def compiled(fn, *args, donate=(0, 1)):
     return jax.jit(fn, donate_argnums=donate).lower(*args).compile()
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects an entry for each program that is compiled, or fetched from the cache on disk."""
+    seen = []
+
+    def listen(event, *_, **details):
+        if "backend_compile" in event:
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def temporaries(program):

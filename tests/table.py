@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     rate: float = 0.1
     reads_weights: bool = False  # Then `init` needs `jax.eval_shape` for abstract weights.
     takes_schedule: bool = True
+    rounds_at_random: bool = False
     lazy: bool = False  # Then a sparse gradient differs from its dense form.
 
 
@@ -24,7 +25,7 @@ def then_rate(*links, lr):
 TABLE = {
     "adam": Entry(lambda lr, b1=0.9, b2=0.99, eps=1e-8: ox.adam(lr, b1, b2, eps)),
     "adamw": Entry(lambda lr, wd=1e-3: ox.adam(lr, weight_decay=wd, mask="kernel|table")),
-    "adam_bfloat16": Entry(lambda lr: ox.adam(lr, state_dtype=jnp.bfloat16)),
+    "adam_bfloat16": Entry(lambda lr: ox.adam(lr, state_dtype=jnp.bfloat16), rounds_at_random=True),
     "adamax": Entry(lambda lr, b2=0.99, eps=1e-8: ox.adamax(lr, b2=b2, eps=eps)),
     "radam": Entry(lambda lr, b2=0.9: ox.radam(lr, b2=b2)),
     "lamb": Entry(lambda lr, cap=2.0: ox.lamb(lr, max_weight_norm=cap), 0.02),

@@ -1,5 +1,7 @@
 """What every transformation promises. `test_devices.py` adds the sharded part."""
 
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -119,6 +121,15 @@ def test_a_skipped_step_leaves_no_trace(tx):
     chex.assert_trees_all_equal((p1, inner(s1)), (p2, inner(s2)))
 
 
+def test_no_note_is_left_on_the_state(tx):
+    params = h.tree()
+    if "stuck_steps" not in ox.metrics(tx.init(params)):
+        tx = ox.skip_nonfinite(tx)
+    state = tx.update(h.sparse_gradients(1)[0], tx.init(params), params)[1]
+    assert b"verdict" not in pickle.dumps(state)
+    assert b"window" not in pickle.dumps(state)
+
+
 def test_other_leaves_pass_through(tx):
     params = {**h.tree(), "none": None, "ids": jnp.arange(3), "flag": jnp.array(True)}
     float0 = np.zeros((), jax.dtypes.float0)
@@ -127,6 +138,60 @@ def test_other_leaves_pass_through(tx):
     assert updates["none"] is None
     chex.assert_trees_all_equal(updates["ids"], grads["ids"], strict=True)
     assert optax.apply_updates(params, updates)["flag"].item() is True
+
+
+def test_an_integer_gradient_means_its_value(tx):
+    params, whole = h.tree(), {k: jnp.ones(shape, int) for k, shape in h.SHAPES.items()}
+    got, expected = (
+        tx.update(g, tx.init(params), params) for g in (whole, optax.tree.cast(whole, "float32"))
+    )
+    chex.assert_trees_all_equal(got, expected, strict=True)
+
+
+def test_a_gradient_of_none_leaves_that_weights_state_alone(tx):
+    params, grads = h.tree(), h.tree(1)
+    state = tx.update(grads, tx.init(params), params)[1]
+    updates, after = tx.update({**grads, "kernel": None}, state, params)
+    assert updates["kernel"] is None
+    assert types(after) == types(state)
+    for old, new in zip(*map(jax.tree.leaves, (state, after)), strict=True):
+        assert old.shape != h.SHAPES["kernel"] or (old == new).all()
+
+
+def test_an_infinite_weight_stays_so(tx):
+    params, grads = h.tree(0, jnp.bfloat16), h.sparse_gradients(7)
+    params["kernel"] = params["kernel"].at[0, 0].set(-jnp.inf)
+    params["table"] = params["table"].at[:, 0].set(-jnp.inf)
+    end, state = ox.catch_up(*h.run(tx, params, grads))
+    for name, x in end.items():
+        np.testing.assert_array_equal(x[~jnp.isfinite(x)], -np.inf, name)
+        np.testing.assert_array_equal(jnp.isinf(x), jnp.isinf(params[name]), name)
+    assert not any(jnp.isnan(x).any() for x in jax.tree.leaves(state))
+
+
+def test_derivatives_through_an_update(entry, tx, x64):
+    params, grads, towards = (h.tree(seed, np.float64) for seed in range(3))
+
+    @jax.jit
+    def moved(g, length):
+        g = optax.tree.add_scale(g, length, towards)
+        state = tx.update(g, tx.init(params), params)[1]
+        return optax.tree.vdot(tx.update(jax.tree.map(jnp.sin, g), state, params)[0], towards)
+
+    slope = jax.jit(jax.grad(moved, 1))
+    assert np.isfinite(slope(optax.tree.zeros_like(grads), 0.0))
+    assert slope(grads, 0.0) != 0
+    if not entry.rounds_at_random:
+        h.assert_close(slope(grads, 0.0), (moved(grads, 1e-4) - moved(grads, -1e-4)) / 2e-4, 1e-3)
+
+
+def test_eager_steps_compile_only_at_first(tx):
+    params, grads = h.tree(), h.sparse_gradients(1)[0]
+    state = tx.update(grads, tx.init(params), params)[1]
+    state = tx.update(grads, state, params)[1]
+    with h.compilations() as seen:
+        tx.update(grads, state, params)
+    assert not seen
 
 
 def test_a_misshapen_gradient_raises_with_its_path(tx):

@@ -59,9 +59,12 @@ def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
             after = jax.jit(tx.update)(dense, start, params)[1]
             assert jax.tree.map(jax.typeof, after) == jax.tree.map(jax.typeof, start)
             states.append(tx.update(dense, start, params)[1])
-    weights = {x.shape: x for x in params.values() if x.ndim == 2}
-    for x in jax.tree.leaves((end, states)):
-        assert_same_shardings(x, weights.get(x.shape, x))
+    assert_same_shardings(end, params)
+    specs = {x.shape: SPECS[name] for name, x in params.items()}
+    specs |= {shape[:1]: P(*spec[:1]) for shape, spec in specs.items()}  # One number a row.
+    for x in jax.tree.leaves(states):
+        expected = NamedSharding(mesh, specs.get(x.shape, P()))
+        assert x.sharding.is_equivalent_to(expected, x.ndim), (x.shape, x.sharding)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +90,17 @@ def test_shard_state(mesh, specs, jit_init):
     for field in ("mu", "nu", "master", "slow"):
         for tree in (optax.tree.get(s, field) for s in (start, state)):
             assert all(4 * tree[k].addressable_shards[0].data.size <= tree[k].size for k in SPECS)
+
+
+def test_weights_of_one_shape_keep_their_own_sharding(mesh):
+    specs = {"q": P(None, "model"), "o": P("model", None)}
+    with jax.set_mesh(mesh):
+        params = place(dict.fromkeys(specs, jnp.ones((8, 8))), mesh, specs)
+        state = ox.shard_state(ox.deferred_momentum(0.1), mesh, "data").init(params)
+    expected = {"q": P("data", "model"), "o": P(("model", "data"), None)}
+    for name, spec in expected.items():
+        assert state.trace[name].sharding.is_equivalent_to(NamedSharding(mesh, spec), 2)
+        assert state.since[name].sharding.is_equivalent_to(NamedSharding(mesh, P(spec[0])), 1)
 
 
 def test_shard_state_with_a_lazy_table_and_a_checkpoint(mesh):
@@ -167,3 +181,11 @@ def test_shard_state_compiles_once_with_no_mesh_in_context(mesh):
     for _ in range(2):
         params, state = step(params, state, params)
     assert ox.metrics(state)["step"] == 2
+
+
+def test_shard_state_compiles_only_at_first_outside_jit(mesh):
+    tx, params = ox.shard_state(ox.adam(), mesh, "data"), place(h.tree(), mesh)
+    state = tx.update(params, tx.update(params, tx.init(params), params)[1], params)[1]
+    with h.compilations() as seen:
+        tx.update(params, state, params)
+    assert not seen

@@ -129,10 +129,10 @@ def test_a_whole_sparse_train_step_has_neither(tx, dtype, compute):
 
 
 @pytest.mark.parametrize("shapes", [TREES["matrices"], [(10_000, 10_000)]])
-def test_pruning_needs_at_most_one_copy_of_the_weights(shapes):
+def test_pruning_needs_a_hundredth_of_the_weights(shapes):
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     program = h.compiled(ox.prune(optax.identity(), 50).init, params, donate=())
-    assert h.temporaries(program) <= 4 * sum(map(math.prod, shapes))
+    assert h.temporaries(program) <= 0.01 * 4 * sum(map(math.prod, shapes))
 
 
 def test_a_pruning_schedule_keeps_the_step_small():

@@ -1,23 +1,27 @@
 """Wrappers in any order give the right answer or raise."""
 
+import random
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+import pytest
 
 import optaxx as ox
 from tests import helpers as h
 
-WRAPPERS = {
+MESH = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+WRAPPERS = {  # In the documented order, from the outside in.
+    "shard": lambda tx: ox.shard_state(tx, MESH, "data"),
     "scale": lambda tx: ox.dynamic_loss_scale(tx, init_scale=4, growth_interval=2),
     "skip": ox.skip_nonfinite,
     "master": ox.master_weights,
+    "accumulate": lambda tx: optax.MultiSteps(tx, 2),
     "lookahead": lambda tx: ox.lookahead(tx, period=2, alpha=0.3),
     "prune": lambda tx: ox.prune(tx, 30),
+    "named_chain": lambda tx: optax.named_chain(("z", ox.clip_by_value(-LIMIT, LIMIT)), ("a", tx)),
     "groups": lambda tx: ox.param_groups(lambda: tx, [{"mask": "bias", "frozen": True}]),
     "lazy": ox.lazy,
 }
@@ -26,7 +30,7 @@ RULES = {
     "stock": ox.lazy(optax.sgd(0.05, 0.9)),
     "deferred": ox.deferred_momentum(0.05),
 }
-STEPS, OVERFLOW = 6, 2
+STEPS, OVERFLOW, LIMIT = 6, 2, 1.5
 
 
 def reference(names, lazy, weights, grads):
@@ -40,6 +44,7 @@ def reference(names, lazy, weights, grads):
         velocity = 0
         for t, g in enumerate(grads, 1):
             g = np.asarray(g[k], float)
+            g = g.clip(-LIMIT, LIMIT) if "named_chain" in names else g
             moves = g.any(axis=1, keepdims=True) if lazy and k == "table" else True
             velocity = np.where(moves, 0.9 * velocity + g, velocity)
             w[k] = (w[k] - 0.05 * velocity * moves) * keep[k]
@@ -54,23 +59,52 @@ def must_work(names, rule):
     return documented and not (rule == "deferred" and {"lookahead", "prune", "lazy"} & {*names})
 
 
-@settings(max_examples=40)
-@given(
-    st.lists(st.sampled_from(list(WRAPPERS)), min_size=2, unique=True), st.sampled_from(list(RULES))
+def draw(rng, swaps):
+    """Some of the wrappers in the documented order, with this many pairs swapped."""
+    while True:
+        names, rule = [x for x in WRAPPERS if rng.random() < 0.5], rng.choice(list(RULES))
+        if len(names) > 1 and must_work(names, rule):
+            break
+    for _ in range(swaps):
+        i, j = rng.sample(range(len(names)), 2)
+        names[i], names[j] = names[j], names[i]
+    return names, rule
+
+
+@pytest.mark.parametrize(
+    ("names", "rule"),
+    [
+        (list(WRAPPERS), "momentum"),
+        ([name for name in WRAPPERS if name != "accumulate"], "stock"),
+        (["scale", "master", "groups"], "deferred"),
+        *(draw(random.Random(seed), 0) for seed in range(15)),
+    ],
+    ids=str,
 )
-@example(list(WRAPPERS), "momentum")
-@example(list(WRAPPERS), "stock")
-@example(["lazy", "lookahead"], "momentum")
-@example(["scale", "master", "groups"], "deferred")
-def test_any_order_is_right_or_raises(names, rule):
+def test_the_documented_order_is_right(names, rule):
+    assert compare(names, rule)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_other_order_is_right_or_raises(seed):
+    rng = random.Random(seed)
+    drawn = [draw(rng, rng.randint(1, 3)) for _ in range(20)]
+    others = [case for case in drawn if not must_work(*case)]
+    assert sum(compare(*case) for case in others) >= 5
+
+
+def compare(names, rule):
+    """Checks a run against the reference. Returns False if the order was refused."""
     tx = RULES[rule]
     for name in reversed(names):
         tx = WRAPPERS[name](tx)
     half = "master" in names
     start, grads = h.tree(0, np.float16 if half else np.float32), h.sparse_gradients(STEPS)
     calls = list(grads)
+    if "accumulate" in names:  # It needs dense gradients. Each is given twice.
+        calls = [g for g in h.densify(grads) for _ in range(2)]
     if {"scale", "skip"} & {*names}:
-        calls.insert(OVERFLOW, {**grads[0], "kernel": grads[0]["kernel"] * jnp.inf})
+        calls.insert(OVERFLOW, {**calls[0], "kernel": calls[0]["kernel"] * jnp.nan})
 
     def step(carry, g):
         scale = ox.scale_loss(1.0, carry[1])
@@ -85,10 +119,12 @@ def test_any_order_is_right_or_raises(names, rule):
     try:
         end = train(start)
     except ValueError as error:
-        assert not must_work(names, rule)
-        assert re.search("outside|outer|deferred_momentum|cannot slice", str(error))
-        return
+        assert re.search("outside|outer|deferred_momentum|cannot slice", str(error)), names
+        return False
     # A float16 weight is off by its rounding, and by one more for each sync outside its copy.
     ulp = float(jnp.finfo(jnp.float16).eps)
-    expected = reference(names, "lazy" in names or rule == "stock", start, h.densify(grads))
+    lazy = ("lazy" in names or rule == "stock") and "accumulate" not in names
+    expected = reference(names, lazy, start, h.densify(grads))
+    print(names, rule)  # Shown on failure.
     h.assert_close(end, expected, *((2 * ulp, ulp) if half else ()))
+    return True

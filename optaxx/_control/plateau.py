@@ -1,7 +1,6 @@
 """Shrinking the learning rate when evaluations stop improving."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +9,21 @@ from jax.typing import ArrayLike
 
 from optaxx._control import progress
 from optaxx._foundations import checks, nesting
-from optaxx._foundations.checks import Scalar
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.slices import scaled
 from optaxx._foundations.states import PlateauState
+from optaxx._foundations.transform import transformation
+from optaxx._foundations.types import Scalar, T, Tree
+
+
+class _Report(Protocol):
+    def __call__(self, opt_state: T, value: ArrayLike, *, may_shrink: ArrayLike = True) -> T: ...
 
 
 class Plateau(optax.GradientTransformationExtraArgs):
-    """A transformation with a third function, `report`. See `scale_on_plateau`."""
+    """What `scale_on_plateau` returns: a transformation with a third function, `report`."""
 
-    report: Callable[..., Any]
+    report: _Report
 
 
 def scale_on_plateau(
@@ -66,14 +70,17 @@ def scale_on_plateau(
     min_scale = checks.number("min_scale", min_scale, at_least=0, at_most=1)
     checks.choice("mode", mode, ("min", "max"))
 
-    def init(params: optax.Params) -> PlateauState:
+    def init(params: Tree) -> PlateauState:
         return PlateauState(jnp.ones((), jnp.float32), progress.start(mode))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: Tree, state: PlateauState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, PlateauState]:
         leaves = Leaves(updates, params)
         return leaves.replace(scaled(x, state.scale) for x in leaves), state
 
-    def report(opt_state: Any, value: ArrayLike, *, may_shrink: ArrayLike = True) -> Any:
+    def report(opt_state: T, value: ArrayLike, *, may_shrink: ArrayLike = True) -> T:
+        nesting.check_order(opt_state)
         if (links := len(nesting.find(opt_state, PlateauState))) != 1:
             raise ValueError(f"opt_state must hold one scale_on_plateau, but has {links}.")
 
@@ -85,6 +92,6 @@ def scale_on_plateau(
 
         return nesting.rewrite(opt_state, PlateauState, advance)
 
-    plateau = Plateau(init, update)
+    plateau = Plateau(*transformation(init, update))
     plateau.report = report
     return plateau

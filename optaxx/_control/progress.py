@@ -1,13 +1,13 @@
 """Counting the evaluations since the best one."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from optaxx._foundations import checks
 from optaxx._foundations.states import Progress
+from optaxx._foundations.types import Scalar
 
 
 def start(mode: str) -> Progress:
@@ -16,7 +16,7 @@ def start(mode: str) -> Progress:
     return Progress(worst, jnp.zeros((), jnp.int32), jnp.zeros((), bool))
 
 
-def record(progress: Progress, name: str, value: Any, mode: str) -> Progress:
+def record(progress: Progress, name: str, value: ArrayLike, mode: str) -> Progress:
     """After one more. Only a strictly better value counts, which a NaN never is."""
     value = jnp.asarray(value, jnp.float32)
     if value.ndim:
@@ -26,11 +26,11 @@ def record(progress: Progress, name: str, value: Any, mode: str) -> Progress:
     return Progress(jnp.where(better, value, progress.best), since, better)
 
 
-def check_patience(name: str, patience: Any) -> Any:
+def check_patience(name: str, patience: int | jax.Array | None) -> int | jax.Array | None:
     """A whole number from 0 up, or `None` for no limit."""
     return None if patience is None else checks.integer(name, patience, at_least=0)
 
 
-def exceeds(count: jax.Array, limit: Any) -> jax.Array:
+def exceeds(count: jax.Array, limit: Scalar | None) -> jax.Array:
     """Whether `count` is past a limit that may be `None`."""
     return jnp.zeros((), bool) if limit is None else count > limit

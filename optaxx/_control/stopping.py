@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -23,7 +22,7 @@ class StopReason(enum.IntEnum):
     SCORE = 3
 
     @classmethod
-    def _missing_(cls, value: Any) -> "StopReason | None":
+    def _missing_(cls, value: object) -> "StopReason | None":
         # Not every Python looks an unhashable value, such as an array, up by equality.
         return next((reason for reason in cls if reason.value == value), None)
 

@@ -2,26 +2,35 @@
 
 import math
 import numbers
-from collections.abc import Callable, Collection
-from typing import Any, TypeAlias
+from collections.abc import Collection
+from typing import TypedDict, Unpack, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-Scalar: TypeAlias = float | jax.Array
+from optaxx._foundations.types import Scalar, Schedule
+
+
+class Bounds(TypedDict, total=False):
+    """The keywords of `number`."""
+
+    at_least: float | None
+    above: float | None
+    at_most: float | None
+    below: float | None
 
 
 def number(
     name: str,
-    value: Any,
+    value: object,
     *,
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = math.inf,
-) -> Any:
+) -> Scalar:
     """Returns `value` as a Python float (which promotes nothing) or a JAX scalar."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim:
         raise ValueError(f"{name} must be a scalar, got shape {value.shape}.")
@@ -44,17 +53,17 @@ def number(
     return x
 
 
-def integer(name: str, value: Any, *, at_least: int) -> Any:
+def integer(name: str, value: object, *, at_least: int) -> int | jax.Array:
     """Like `number`, for a whole one."""
     checked = number(name, value, at_least=at_least, below=2**31)
     if isinstance(checked, jax.Array):
         return checked
-    if not checked.is_integer():
+    if not float(checked).is_integer():
         raise ValueError(f"{name} must be a whole number, got {value}.")
     return int(checked)
 
 
-def precise(name: str, value: Any, **bounds: Any) -> Any:
+def precise(name: str, value: object, **bounds: Unpack[Bounds]) -> Scalar:
     """Like `number`, for a value that half precision would ruin."""
     if isinstance(value, jax.Array) and value.dtype in (jnp.float16, jnp.bfloat16):
         raise ValueError(
@@ -65,7 +74,7 @@ def precise(name: str, value: Any, **bounds: Any) -> Any:
     return number(name, value, **bounds)
 
 
-def decay_rate(name: str, value: Any) -> Any:
+def decay_rate(name: str, value: object) -> Scalar:
     """Checks the rate of a moving average, which lies in [0, 1)."""
     value = precise(name, value, at_least=0, below=1)
     if isinstance(value, jax.Array):
@@ -75,7 +84,7 @@ def decay_rate(name: str, value: Any) -> Any:
     return value
 
 
-def epsilon(value: Any) -> Any:
+def epsilon(value: object) -> Scalar:
     """Checks `eps`, and keeps it from being 0, which makes 0/0 of an idle weight."""
     value = precise("eps", value, at_least=0)
     tiny = float(np.finfo(np.float32).tiny)
@@ -84,37 +93,26 @@ def epsilon(value: Any) -> Any:
     return value or tiny
 
 
-def schedule(name: str, value: Any) -> Callable[[Any], Any]:
+def schedule(name: str, value: optax.ScalarOrSchedule) -> Schedule:
     """Returns a non-negative number or a schedule, as a schedule."""
     if callable(value):
-        return value
+        return cast(Schedule, value)
     constant = number(name, value, at_least=0)
     return lambda count: constant
 
 
-def boolean(name: str, value: Any) -> bool:
+def boolean(name: str, value: object) -> bool:
     """Checks a switch, since the string "false" would be true."""
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, got {value!r}.")
     return bool(value)
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
+def choice(name: str, value: object, choices: Collection[str]) -> str:
     """Checks that `value` is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
     return value
-
-
-def transformation(name: str, value: Any) -> optax.GradientTransformationExtraArgs:
-    """Returns anything with `init` and `update` as a transformation that takes keywords."""
-    if isinstance(value, optax.MultiSteps):  # It forwards keywords, but does not say so.
-        return optax.GradientTransformationExtraArgs(*value.gradient_transformation())  # pyright: ignore[reportArgumentType]
-    if not (hasattr(value, "init") and hasattr(value, "update")):
-        raise TypeError(
-            f"{name} must be a gradient transformation, such as adam(1e-3), got {value!r}."
-        )
-    return optax.with_extra_args_support(value)
 
 
 def is_zero(value: Scalar) -> bool:

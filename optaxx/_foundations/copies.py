@@ -1,19 +1,17 @@
 """Wide copies of the weights, kept in the state."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from optaxx._foundations.dtypes import is_half, wide_dtype, widen
 
 
-def wide_copy(weight: Any) -> jax.Array:
+def wide_copy(weight: jax.Array) -> jax.Array:
     """A real copy: `astype` may return the same buffer, which could not be donated."""
     return jnp.array(weight, wide_dtype(weight), copy=True)
 
 
-def refreshed(copy: jax.Array, weight: Any) -> jax.Array:
+def refreshed(copy: jax.Array, weight: jax.Array) -> jax.Array:
     """The weight, with the extra digits of `copy` wherever that still rounds to it.
 
     Elsewhere the weight was changed from outside, say by loading it, and so it wins.

@@ -5,7 +5,7 @@ Every other target gets the plain form: see `on_one_cpu`.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.core
@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxx._foundations.dtypes import abs_square, widen
+from optaxx._foundations.types import T
 
-T = TypeVar("T")
+A = TypeVar("A")
 
 # 32 terms is the most that LLVM unrolls, and 8 floats fill a vector register.
 _TERMS, _LANES = 32, 8
@@ -22,16 +23,16 @@ SMALL = 4096
 """A leaf with fewer entries is not worth a trick."""
 
 
-def on_one_cpu(tuned: Callable[..., T], plain: Callable[..., T], *args: Any) -> T:
+def on_one_cpu(tuned: Callable[[A], T], plain: Callable[[A], T], operand: A) -> T:
     """Calls `tuned` when compiling for a lone CPU device, and `plain` otherwise.
 
     With several devices a leaf may be sharded, and reshaping it would gather it.
     """
     if jax.default_backend() != "cpu" or jax.device_count() > 1:
-        return plain(*args)
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args)):
-        return plain(*args)  # Nothing is fused outside `jit`.
-    return jax.lax.platform_dependent(*args, cpu=tuned, default=plain)
+        return plain(operand)
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operand)):
+        return plain(operand)  # Nothing is fused outside `jit`.
+    return jax.lax.platform_dependent(operand, cpu=tuned, default=plain)
 
 
 def fused_sum(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -54,6 +55,7 @@ def fused_sum(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     return total + fn(flat[whole:]).sum() if whole < flat.size else total
 
 
+@jax.custom_jvp
 def half_sum_of_squares(x: jax.Array) -> jax.Array:
     """The squared norm of a half-precision leaf in float32, without storing a wide copy.
 
@@ -67,6 +69,9 @@ def half_sum_of_squares(x: jax.Array) -> jax.Array:
     if x.dtype == jnp.bfloat16:
         return square(jax.lax.optimization_barrier(x)).sum()
     return fused_sum(square, x)
+
+
+half_sum_of_squares.defjvps(lambda dx, _, x: 2 * (widen(x) * widen(dx)).sum())
 
 
 def after(norm: jax.Array, x: jax.Array) -> jax.Array:

@@ -1,14 +1,12 @@
 """Printing states and tables in a few lines."""
 
 import math
-from typing import Any, TypeVar
 
 import jax
 import jax.core
 
-from optaxx._foundations.paths import has_state, is_state
-
-T = TypeVar("T", bound=type)
+from optaxx._foundations.paths import fields_of, has_state, is_state
+from optaxx._foundations.types import Tree
 
 
 class Text(str):
@@ -18,13 +16,7 @@ class Text(str):
         return str(self)
 
 
-def readable(state_type: T) -> T:
-    """Makes a state print its scalars in full, and only the size of its arrays."""
-    state_type.__repr__ = _brief  # pyright: ignore[reportAttributeAccessIssue]
-    return state_type
-
-
-def nbytes(tree: Any) -> int:
+def nbytes(tree: Tree) -> int:
     """The bytes in a tree's arrays."""
     arrays = (x for x in jax.tree.leaves(tree) if hasattr(x, "dtype"))
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
@@ -36,17 +28,18 @@ def size_in_words(size: int) -> str:
     return f"{size / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{size} B"
 
 
-def _brief(x: Any) -> str:
-    if is_state(x) or type(x).__repr__ is _brief:
-        fields = (f"{name}={_brief(child)}" for name, child in x._asdict().items())
+def brief(x: Tree) -> str:
+    """A state with its scalars in full, and only the size of its arrays."""
+    if is_state(x) or type(x).__repr__ is brief:
+        fields = (f"{name}={brief(child)}" for name, child in fields_of(x).items())
         return f"{type(x).__name__}({', '.join(fields)})"
     if has_state(x):
-        children = jax.tree.map(lambda s: Text(_brief(s)), x, is_leaf=is_state)
+        children = jax.tree.map(lambda s: Text(brief(s)), x, is_leaf=is_state)
         return repr(children)
     leaves = jax.tree.leaves(x)
     if not leaves or not all(isinstance(leaf, jax.Array) for leaf in leaves):
         return repr(x)
-    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    if concrete and x.size <= 2 and x.is_fully_addressable:
+    concrete = not isinstance(x, jax.core.Tracer)
+    if isinstance(x, jax.Array) and concrete and x.size <= 2 and x.is_fully_addressable:
         return str(x)
     return f"<{len(leaves)} array{'s' * (len(leaves) > 1)}, {size_in_words(nbytes(x))}>"

@@ -2,30 +2,45 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from optaxx._foundations import masks, paths
-from optaxx._foundations.dtypes import is_float, wide_dtype
+from optaxx._foundations import boxes, masks, paths
+from optaxx._foundations.dtypes import is_float, is_integer, shape_of, wide_dtype
+from optaxx._foundations.slices import Leaf
+from optaxx._foundations.types import Tree
 
 
 class Leaves:
     """The floating-point leaves of `tree`, dense or sparse. Others pass through.
 
-    If `params` are given, their structure and shapes are checked against the tree's.
+    If `params` are given, their structure and shapes are checked against the tree's, and an
+    integer gradient of a floating-point parameter is made a float.
     """
 
-    def __init__(self, tree: Any, params: Any = None) -> None:
+    def __init__(self, tree: Tree, params: Tree = None) -> None:
         self._tree, self._params = tree, params
         self._all, self._structure = jax.tree.flatten(tree, is_leaf=paths.is_leaf)
+        if any(map(boxes.is_mutable, self._all + jax.tree.leaves(params))):
+            raise TypeError(
+                "An update needs plain arrays, but got a jax.Ref or a hijax variable. Use "
+                "nnx.Optimizer, or read the values with nnx.as_pure."
+            )
+        if params is not None and any(map(is_integer, self._all)):
+            for i, (x, weight) in enumerate(zip(self._all, self._up_to(params), strict=True)):
+                if is_integer(x) and is_float(weight):
+                    self._all[i] = jnp.asarray(x, wide_dtype(weight))
         self._places = [i for i, x in enumerate(self._all) if is_float(x)]
         self._weights = None if params is None else self.of(params)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Leaf]:
         return (self._all[i] for i in self._places)
+
+    def arrays(self) -> list[jax.Array]:
+        """The leaves of a tree that is known to be dense, such as the parameters."""
+        return [self._all[i] for i in self._places]
 
     @cached_property
     def names(self) -> list[str]:
@@ -33,7 +48,7 @@ class Leaves:
         flat = paths.flatten(self._tree)
         return [paths.dotted(flat[i][0]) for i in self._places]
 
-    def weights(self, needed_by: str) -> list[Any]:
+    def weights(self, needed_by: str) -> list[jax.Array]:
         """The parameter of each leaf."""
         if self._weights is None:
             raise ValueError(
@@ -44,37 +59,49 @@ class Leaves:
     def selected(self, mask: masks.Mask, name: str = "mask") -> list[bool]:
         """Whether `mask` selects each leaf."""
         tree = self._tree if self._params is None else self._params
-        return self.aligned(masks.as_tree(masks.select(name, mask, tree), tree))
+        flags = masks.as_tree(masks.select(name, mask, tree), tree)
+        return [bool(flag) for flag in self.objects(flags)]
 
-    def aligned(self, other: Any) -> list[Any]:
+    def objects(self, other: Tree) -> list[object]:
         """Whatever a tree like this one has at these leaves."""
         flat = self._up_to(other)
         return [flat[i] for i in self._places]
 
-    def of(self, other: Any) -> list[Any]:
+    def optional(self, other: Tree) -> list[jax.Array | None]:
+        """Like `of`, for state that only some weights have."""
+        return cast(list[jax.Array | None], self.objects(other))
+
+    def of(self, other: Tree) -> list[jax.Array]:
         """The matching leaves of a parameter-shaped tree, with their shapes checked."""
-        found = self.aligned(other)
+        flat = self._up_to(other)
+        for i, (x, y) in enumerate(zip(self._all, flat, strict=True)):
+            if is_integer(x) and is_float(y):
+                raise TypeError(
+                    f"The gradient of {paths.dotted(paths.flatten(self._tree)[i][0])!r} holds "
+                    "integers. Make it a float, or pass the parameters to update."
+                )
+        found = [flat[i] for i in self._places]
         for i, (x, y) in enumerate(zip(self, found, strict=True)):
             if not is_float(y):
                 raise ValueError(
                     f"{self.names[i]!r} has a gradient, but is no floating-point "
                     "parameter of those that the optimizer was given."
                 )
-            if np.shape(x) != np.shape(y):
+            if shape_of(x) != shape_of(y):
                 raise ValueError(
-                    f"The gradient of {self.names[i]!r} has shape {np.shape(x)}, but "
-                    f"the parameter has shape {np.shape(y)}."
+                    f"The gradient of {self.names[i]!r} has shape {shape_of(x)}, but "
+                    f"the parameter has shape {shape_of(y)}."
                 )
         return found
 
-    def replace(self, new: Iterable[Any], into: Any = None) -> Any:
+    def replace(self, new: Iterable[object], into: Tree = None) -> Tree:
         """The tree (or `into`, a tree like it) with these leaves replaced."""
-        flat = list(self._all) if into is None else self._up_to(into)
+        flat: list[object] = list(self._all if into is None else self._up_to(into))
         for i, x in zip(self._places, new, strict=True):
             flat[i] = x
         return self._structure.unflatten(flat)
 
-    def _up_to(self, other: Any) -> list[Any]:
+    def _up_to(self, other: Tree) -> list[jax.Array]:
         try:
             return self._structure.flatten_up_to(other)
         except ValueError as error:
@@ -86,17 +113,17 @@ class Leaves:
             ) from None
 
 
-def per_weight(fn: Callable[[Any], Any], params: Any) -> Any:
+def per_weight(fn: Callable[[jax.Array], Tree], params: Tree) -> Tree:
     """A tree of state: `fn` of each trained leaf, and `None` for the others."""
     return jax.tree.map(lambda p: fn(p) if is_float(p) else None, params)
 
 
-def zeros(params: Any, dtype: Any = None) -> Any:
-    """Zero state, sharded like the weights, and float32 or wider by default."""
-    return per_weight(lambda p: jnp.zeros_like(p, dtype or wide_dtype(p)), params)
+def zeros(params: Tree) -> Tree:
+    """Zero state, sharded like the weights, in float32 or wider."""
+    return per_weight(lambda p: jnp.zeros_like(p, wide_dtype(p)), params)
 
 
-def by_path(entries: dict[str, jax.Array]) -> Any:
+def by_path(entries: dict[str, jax.Array]) -> dict[str, jax.Array] | jax.Array:
     """State that belongs to leaves without having their shape.
 
     With no entries it is an array. `optax.tree.map_params`, which looks at the state of
@@ -105,11 +132,16 @@ def by_path(entries: dict[str, jax.Array]) -> Any:
     return entries or jnp.zeros((), jnp.int32)
 
 
-def addable(updates: Any) -> Any:
+def entries(state: dict[str, jax.Array] | jax.Array) -> dict[str, jax.Array]:
+    """Undoes `by_path`, giving a new dict."""
+    return dict(state) if isinstance(state, dict) else {}
+
+
+def addable(updates: Tree) -> Tree:
     """Replaces float0 leaves by `False`, the zero that promotes no integer type."""
 
-    def zero(x: Any) -> Any:
-        is_float0 = hasattr(x, "dtype") and x.dtype == jax.dtypes.float0
-        return jnp.zeros(x.shape, bool) if is_float0 else x
+    def zero(x: object) -> object:
+        is_float0 = getattr(x, "dtype", None) == jax.dtypes.float0
+        return jnp.zeros(shape_of(x), bool) if is_float0 else x
 
     return jax.tree.map(zero, updates)

@@ -1,16 +1,18 @@
 """One kind of mask, for every argument that selects leaves."""
 
 import re
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, cast
 
 import jax
 import numpy as np
 
 from optaxx._foundations import paths
-from optaxx._foundations.dtypes import is_float
+from optaxx._foundations.dtypes import is_float, shape_of
 from optaxx._foundations.slices import is_sparse
+from optaxx._foundations.types import Tree
 
-Mask: TypeAlias = Any
+Mask: TypeAlias = str | re.Pattern[str] | bool | Callable[..., Tree] | Tree
 """A regular expression searched in each leaf's dotted path, a tree of booleans (or a
 prefix of one), or a function from the parameters to such a tree."""
 
@@ -23,7 +25,7 @@ def check(name: str, mask: Mask) -> Mask:
         raise ValueError(f"{name}={mask!r} is no regular expression: {error}.") from None
 
 
-def select(name: str, mask: Mask, tree: Any) -> list[bool]:
+def select(name: str, mask: Mask, tree: Tree) -> list[bool]:
     """Whether `mask` selects each leaf of `paths.flatten(tree)`. `None` selects all.
 
     Leaves are matched by path, so a mask need not use the tree's container types.
@@ -44,21 +46,23 @@ def select(name: str, mask: Mask, tree: Any) -> list[bool]:
             )
         return [bool(mask.search(paths.dotted(path))) for path, _ in leaves]
     if _is_function(mask):
-        mask = mask(jax.tree.map(_dense_stand_in, tree, is_leaf=is_sparse))
+        mask = cast(Callable[[Tree], Tree], mask)(
+            jax.tree.map(_dense_stand_in, tree, is_leaf=is_sparse)
+        )
     flags = {path: flag for path, flag in paths.flatten(mask) if flag is not None}
     return [is_float(leaf) and _flag(name, flags, path) for path, leaf in leaves]
 
 
-def as_tree(flags: list[Any], tree: Any) -> Any:
+def as_tree(flags: Sequence[object], tree: Tree) -> Tree:
     """Puts one value for each leaf, in the order of `select`, into the shape of `tree`."""
     return jax.tree.structure(tree, is_leaf=paths.is_leaf).unflatten(flags)
 
 
-def _flag(name: str, flags: dict[paths.Path, Any], path: paths.Path) -> bool:
+def _flag(name: str, flags: dict[paths.Path, object], path: paths.Path) -> bool:
     for length in range(len(path), -1, -1):
         if path[:length] in flags:
             flag = flags[path[:length]]
-            if getattr(flag, "dtype", type(flag)) != np.dtype(bool) or np.ndim(flag):
+            if getattr(flag, "dtype", type(flag)) != np.dtype(bool) or shape_of(flag):
                 raise TypeError(
                     f"{name} must hold one boolean a leaf, got {flag!r} for {paths.dotted(path)!r}."
                 )
@@ -66,7 +70,7 @@ def _flag(name: str, flags: dict[paths.Path, Any], path: paths.Path) -> bool:
     raise ValueError(f"{name} has no entry for the leaf {paths.dotted(path)!r}.")
 
 
-def _is_function(mask: Any) -> bool:
+def _is_function(mask: Mask) -> bool:
     # An Equinox model of booleans is callable too.
     if isinstance(mask, jax.tree_util.Partial):
         return True
@@ -74,5 +78,5 @@ def _is_function(mask: Any) -> bool:
     return callable(mask) and not any(flags)
 
 
-def _dense_stand_in(x: Any) -> Any:
+def _dense_stand_in(x: object) -> object:
     return jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x

@@ -1,18 +1,17 @@
 """Norms in float32 or wider, over every shard of a leaf."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from optaxx._foundations import cpu
-from optaxx._foundations.dtypes import abs_square, is_half, widen
-from optaxx._foundations.slices import is_sparse
+from optaxx._foundations.dtypes import abs_square, is_half, root, widen
+from optaxx._foundations.slices import Leaf, is_sparse
 
 
-def sums_of_squares(leaves: Iterable[Any]) -> list[jax.Array]:
+def sums_of_squares(leaves: Iterable[Leaf]) -> list[jax.Array]:
     """The squared norm of each leaf. A sparse leaf's duplicates are merged first."""
     arrays = [x.coalesce().values if is_sparse(x) else jnp.asarray(x) for x in leaves]
     halves = [x for x in arrays if _worth_tuning(x)]
@@ -28,7 +27,7 @@ def sums_of_squares(leaves: Iterable[Any]) -> list[jax.Array]:
 
 def norm(squares: Sequence[jax.Array]) -> jax.Array:
     """The norm of several leaves together, from their `sums_of_squares`."""
-    return jnp.sqrt(jnp.stack(squares).sum()) if squares else jnp.zeros((), jnp.float32)
+    return root(jnp.stack(squares).sum()) if squares else jnp.zeros((), jnp.float32)
 
 
 def over_shards(partial: jax.Array) -> jax.Array:
@@ -51,7 +50,7 @@ def global_size(x: jax.Array) -> int:
     return x.size * math.prod(map(jax.lax.axis_size, _varying(x)))
 
 
-def _varying(x: jax.Array) -> frozenset[Any]:
+def _varying(x: jax.Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 

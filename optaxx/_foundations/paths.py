@@ -1,60 +1,52 @@
 """Dotted paths that read the same for dicts, Linen, NNX and Equinox."""
 
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import optax
 
+from optaxx._foundations.boxes import is_a, is_box, read_mutable, rebox, unbox
 from optaxx._foundations.slices import is_sparse
+from optaxx._foundations.types import T, Tree
 
 Path: TypeAlias = tuple[str, ...]
 
 
-def is_leaf(x: Any) -> bool:
+def is_leaf(x: Tree) -> bool:
     """Where flattening stops: `None` keeps its place, and a sparse leaf is one leaf."""
     return x is None or is_sparse(x)
 
 
-def is_state(x: Any) -> bool:
+def is_state(x: Tree) -> bool:
     """Whether a node is some transformation's state, going by optax's way of naming them."""
     return isinstance(x, tuple) and type(x).__name__.endswith("State")
 
 
-def has_state(tree: Any) -> bool:
+def has_state(tree: Tree) -> bool:
     """Whether a tree holds states, rather than arrays alone."""
     return any(map(is_state, jax.tree.leaves(tree, is_leaf=is_state)))
 
 
-def unbox(tree: Any) -> Any:
-    """Strips Flax's boxes (`nnx.Variable`, `nn.Partitioned`) and their `.value`."""
-
-    def contents(x: Any) -> Any:
-        if not _is_box(x):
-            return x
-        return unbox(jax.tree.leaves(x, is_leaf=lambda child: child is not x)[0])
-
-    return jax.tree.map(contents, tree, is_leaf=_is_box)
+def fields_of(state: Tree) -> dict[str, Tree]:
+    """The fields of a state, by name."""
+    return cast(NamedTuple, state)._asdict()
 
 
-def rebox(unboxed: Any, original: Any) -> Any:
-    """Undoes `unbox`."""
-    return jax.tree.structure(original).unflatten(jax.tree.leaves(unboxed))
-
-
-def flatten(tree: Any, *, hidden: bool = False) -> list[tuple[Path, Any]]:
+def flatten(tree: Tree, *, hidden: bool = False) -> list[tuple[Path, object]]:
     """Each leaf with its path; with `hidden`, also those that `optax.masked` took out."""
 
-    def stop(x: Any) -> bool:
+    def stop(x: Tree) -> bool:
         return is_leaf(x) or (hidden and isinstance(x, optax.MaskedNode))
 
     pairs = jax.tree.leaves_with_path(unbox(tree), is_leaf=stop)
     return [(_words(keys), leaf) for keys, leaf in pairs]
 
 
-def named(tree: Any) -> dict[str, Any]:
-    """The leaves that are not `None`, by dotted path."""
+def named(tree: Tree) -> dict[str, jax.Array]:
+    """The arrays of a tree, by dotted path."""
     pairs = [(dotted(path), leaf) for path, leaf in flatten(tree) if leaf is not None]
-    leaves = dict(pairs)
+    leaves = cast(dict[str, jax.Array], dict(pairs))
     if len(leaves) < len(pairs):
         names = [name for name, _ in pairs]
         twice = next(name for name in leaves if names.count(name) > 1)
@@ -62,27 +54,27 @@ def named(tree: Any) -> dict[str, Any]:
     return leaves
 
 
-def updated(tree: Any, new: dict[str, Any]) -> Any:
+def updated(tree: T, new: Mapping[str, object]) -> T:
     """`tree`, boxes and all, with the leaves that `new` names replaced."""
     return rebox([new.get(name, leaf) for name, leaf in named(tree).items()], tree)
 
 
-def equinox_layers(tree: Any, ending: str) -> set[Path]:
+def equinox_layers(tree: Tree, ending: str) -> set[Path]:
     """The paths of Equinox's layers of one kind, all of which call their array `weight`."""
 
-    def is_layer(x: Any) -> bool:
-        return _is_a(x, "equinox.nn.", ending)
+    def is_layer(x: Tree) -> bool:
+        return is_a(x, "equinox.nn.", ending)
 
     pairs = jax.tree.leaves_with_path(tree, is_leaf=is_layer)
     return {_words(keys) for keys, x in pairs if is_layer(x)}
 
 
-def nnx_extras(tree: Any) -> dict[str, Any]:
+def nnx_extras(tree: Tree) -> dict[str, Tree]:
     """The NNX variables that are not parameters, such as RNG counts, unboxed and by path."""
     return {
         dotted(_words(keys)): unbox(x)
-        for keys, x in jax.tree.leaves_with_path(tree, is_leaf=_is_box)
-        if _is_a(x, "flax.", "Variable") and not _is_a(x, "flax.", "Param")
+        for keys, x in jax.tree.leaves_with_path(read_mutable(tree), is_leaf=is_box)
+        if is_a(x, "flax.", "Variable") and not is_a(x, "flax.", "Param")
     }
 
 
@@ -91,25 +83,13 @@ def dotted(path: Path) -> str:
     return ".".join(path)
 
 
-def preview(names: Any, limit: int = 8) -> str:
+def preview(names: Iterable[object], limit: int = 8) -> str:
     """The first few names, for an error message."""
     names = list(names)
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(map(repr, names[:limit])) + more
 
 
-def _words(keys: Any) -> Path:
+def _words(keys: jax.tree_util.KeyPath) -> Path:
     """One of JAX's key paths, as plain strings."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
-
-
-def _is_box(x: Any) -> bool:
-    return _is_a(x, "flax.", ("Variable", "AxisMetadata"))
-
-
-def _is_a(x: Any, package: str, endings: str | tuple[str, ...]) -> bool:
-    # By name, since neither Flax nor Equinox is a dependency.
-    return any(
-        base.__module__.startswith(package) and base.__name__.endswith(endings)
-        for base in type(x).__mro__
-    )

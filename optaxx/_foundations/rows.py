@@ -3,19 +3,20 @@
 Padding is never -1, which wraps around even under `mode="drop"`.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 
-def valid_ids(indices: Any, size: int) -> jax.Array:
+def valid_ids(indices: ArrayLike | Sequence[object], size: int) -> jax.Array:
     """Returns int32 ids, with those outside `[0, size)` turned into padding."""
     traced = any(isinstance(x, jax.Array) for x in jax.tree.leaves(indices))
-    xp: Any = jnp if traced else np  # NumPy, because JAX would wrap 64-bit ids.
+    xp = jnp if traced else np  # NumPy, because JAX would wrap 64-bit ids.
     ids = xp.asarray(indices)
     if not ids.size:
         return jnp.zeros(ids.shape, jnp.int32)
@@ -46,25 +47,26 @@ def merge(ids: jax.Array, slices: jax.Array, size: int) -> tuple[jax.Array, jax.
     return merged, jax.ops.segment_sum(slices, segment, len(merged))
 
 
-def take(table: Any, ids: jax.Array, axis: int = 0) -> jax.Array:
+def take(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
     """The slices of `table` at `ids`; zeros for padding."""
     table = jnp.asarray(table)
     sharding = _explicit(table)
+    zero = None if jnp.issubdtype(table.dtype, jax.dtypes.prng_key) else 0
     whole = sharding and sharding.update(spec=PartitionSpec())
-    return _at(table, ids, axis).get(mode="fill", fill_value=0, out_sharding=whole)
+    return table.at[_index(ids, axis)].get(mode="fill", fill_value=zero, out_sharding=whole)
 
 
-def put(table: Any, ids: jax.Array, values: Any, axis: int = 0) -> jax.Array:
+def put(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int = 0) -> jax.Array:
     """`table` with the slices at `ids`, as `unique` returns them, overwritten."""
     table = jnp.asarray(table)
     values = jnp.asarray(values, table.dtype)
-    return _at(table, ids, axis).set(values, mode="drop", out_sharding=_explicit(table))
+    return table.at[_index(ids, axis)].set(values, mode="drop", out_sharding=_explicit(table))
 
 
 def add(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.Array:
     """`table` with `values` added to the slices at `ids`."""
     values = values.astype(table.dtype)
-    return _at(table, ids, axis).add(values, mode="drop", out_sharding=_explicit(table))
+    return table.at[_index(ids, axis)].add(values, mode="drop", out_sharding=_explicit(table))
 
 
 def replicate(x: jax.Array) -> jax.Array:
@@ -75,19 +77,20 @@ def replicate(x: jax.Array) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=PartitionSpec())) if sharding else x
 
 
-def counters(table: Any) -> jax.Array:
+def counters(table: jax.Array) -> jax.Array:
     """An int32 zero for each row, sharded as the rows are."""
     traced = isinstance(table, jax.core.Tracer)
     sharding = _explicit(table) if traced else getattr(table, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return jnp.zeros(table.shape[0], jnp.int32)
     sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
-    where: dict[str, Any] = {"out_sharding" if traced else "device": sharding}
-    return jnp.zeros(table.shape[0], jnp.int32, **where)
+    if traced:
+        return jnp.zeros(table.shape[0], jnp.int32, out_sharding=sharding)
+    return jnp.zeros(table.shape[0], jnp.int32, device=sharding)
 
 
-def _at(table: jax.Array, ids: jax.Array, axis: int) -> Any:
-    return table.at[(*[slice(None)] * axis, ids)]
+def _index(ids: jax.Array, axis: int) -> tuple[slice | jax.Array, ...]:
+    return (*[slice(None)] * axis, ids)
 
 
 def _explicit(x: jax.Array) -> NamedSharding | None:

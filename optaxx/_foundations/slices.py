@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,12 @@ from jax.typing import ArrayLike
 
 from optaxx._foundations import rows
 from optaxx._foundations.dtypes import is_float, is_half, like, widen
+from optaxx._foundations.types import Scalar
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+_Static = tuple[tuple[int, ...], int, tuple[int, ...] | None]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -46,14 +52,14 @@ class IndexedSlices:
 
     shape: tuple[int, ...]
     axis: int
-    _keys: Any  # The ids, disguised as PRNG keys.
-    _slices: Any  # The ids' axes come first, so that stacking just adds one to them.
+    _keys: jax.Array  # The ids, disguised as PRNG keys.
+    _slices: jax.Array  # The ids' axes come first, so that stacking just adds one to them.
     _merged: tuple[int, ...] | None  # The ids' shape when they were last made unique.
 
     def __init__(
         self,
-        indices: ArrayLike | Sequence[Any],
-        values: ArrayLike | Sequence[Any],
+        indices: ArrayLike | Sequence[object],
+        values: ArrayLike | Sequence[object],
         shape: Sequence[int],
         axis: int = 0,
     ) -> None:
@@ -120,7 +126,11 @@ class IndexedSlices:
         merged._merged = ids.shape
         return merged
 
-    def __add__(self, other: Any) -> Any:
+    @overload
+    def __add__(self, other: "IndexedSlices | int") -> "IndexedSlices": ...
+    @overload
+    def __add__(self, other: jax.Array | np.ndarray) -> jax.Array: ...
+    def __add__(self, other: "IndexedSlices | int | jax.Array | np.ndarray") -> "Leaf":
         if isinstance(other, IndexedSlices):
             if (other.shape, other.axis) != (self.shape, self.axis):
                 raise ValueError(f"Cannot add {self} and {other}.")
@@ -141,14 +151,14 @@ class IndexedSlices:
 
     __radd__ = __add__
 
-    def __mul__(self, factor: Any) -> "IndexedSlices":
+    def __mul__(self, factor: Scalar) -> "IndexedSlices":
         if np.ndim(factor):
             return NotImplemented
         return self._map(lambda x: widen(x) * like(factor, widen(x)))
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: Any) -> "IndexedSlices":
+    def __truediv__(self, divisor: Scalar) -> "IndexedSlices":
         return self * (1 / divisor)
 
     def __repr__(self) -> str:
@@ -171,49 +181,61 @@ class IndexedSlices:
         static = self.tree_flatten_with_keys()[1]
         return self.tree_unflatten(static, (self._keys, fn(self._slices)))
 
-    def _holding(self, values: jax.Array) -> "IndexedSlices":
-        """The same coalesced ids with other values; the padding is zeroed."""
-        slices = jnp.moveaxis(values, self.axis, 0)
-        real = self.indices < self.shape[self.axis]
-        real = real.reshape(-1, *[1] * (self.ndim - 1))
-        return self._map(lambda _: jnp.where(real, slices, 0))
-
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[object, jax.Array]], _Static]:
         key = jax.tree_util.GetAttrKey
         children = (key("_keys"), self._keys), (key("_slices"), self._slices)
         return children, (self.shape, self.axis, self._merged)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> "IndexedSlices":
+    def tree_unflatten(cls, static: _Static, children: Sequence[jax.Array]) -> "IndexedSlices":
         self = object.__new__(cls)
         self.shape, self.axis, self._merged = static
         self._keys, self._slices = children
         return self
 
 
-def is_sparse(x: Any) -> bool:
+Leaf: TypeAlias = jax.Array | IndexedSlices
+"""A gradient or an update of one weight."""
+
+L = TypeVar("L", bound=Leaf)
+
+
+def is_sparse(x: object) -> "TypeIs[IndexedSlices]":
     """Whether a leaf is an `IndexedSlices`."""
     return isinstance(x, IndexedSlices)
 
 
-def coalesced(x: Any) -> Any:
+def coalesced(x: Leaf) -> Leaf:
     """A sparse leaf with its duplicates merged; a dense one as it is."""
     return x.coalesce() if is_sparse(x) else x
 
 
-def map_values(fn: Callable[[jax.Array], jax.Array], x: Any) -> Any:
+def map_values(fn: Callable[[jax.Array], jax.Array], x: L) -> L:
     """Applies an element-wise `fn` that keeps zeros to a widened leaf of either kind.
 
     Unless `fn` is linear, coalesce first.
     """
-    return x._map(lambda v: fn(widen(v))) if is_sparse(x) else fn(widen(x))
+    return cast(L, x._map(lambda v: fn(widen(v))) if is_sparse(x) else fn(widen(x)))
 
 
-def scaled(x: Any, factor: Any) -> Any:
+def cast_values(x: IndexedSlices, dtype: np.dtype) -> IndexedSlices:
+    """The same slices in another dtype."""
+    return x._map(lambda values: values.astype(dtype))
+
+
+def with_values(merged: IndexedSlices, values: jax.Array) -> IndexedSlices:
+    """The ids of coalesced slices with other values. The padding is zeroed."""
+    slices = jnp.moveaxis(values, merged.axis, 0)
+    real = merged.indices < merged.shape[merged.axis]
+    real = real.reshape(-1, *[1] * (merged.ndim - 1))
+    return merged._map(lambda _: jnp.where(real, slices, 0))
+
+
+def scaled(x: L, factor: Scalar) -> L:
     """A widened leaf of either kind, times a scalar."""
     return map_values(lambda v: v * like(factor, v), x)
 
 
-def dense(x: Any, table: jax.Array) -> jax.Array:
+def dense(x: Leaf, table: jax.Array) -> jax.Array:
     """A widened dense leaf. A sparse one takes the sharding of `table`."""
     return jnp.zeros_like(widen(table)) + x if is_sparse(x) else widen(x)

@@ -1,152 +1,251 @@
-"""The state of every transformation.
+"""The state of every transformation, and what each says about itself.
 
 Users' checkpoints hold these trees, so the fields' names, order and dtypes are a file
 format. A change needs a new format version and a migration.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import optax
 
-from optaxx._foundations.display import readable
+from optaxx._foundations import bans, traits
+from optaxx._foundations.notes import state
+from optaxx._foundations.traits import Does, Traits
+from optaxx._foundations.types import Tree
+
+ByPath = dict[str, jax.Array] | jax.Array
+"""An array for each of some leaves. See `leaves.by_path`."""
 
 
-@readable
+@state
 class AdamState(NamedTuple):
     count: jax.Array
-    mu: optax.Updates
-    nu: optax.Updates
+    mu: Tree
+    nu: Tree
     betas: jax.Array  # (b1, b2), which an export needs for Paddle's powers.
 
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "adam")
 
-@readable
+
+@state
 class AdamaxState(NamedTuple):
     count: jax.Array
-    mu: optax.Updates
-    nu: optax.Updates  # The infinity norm.
+    mu: Tree
+    nu: Tree  # The infinity norm.
     betas: jax.Array
 
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "adamax")
 
-@readable
+
+@state
 class RAdamState(NamedTuple):
     count: jax.Array
-    mu: optax.Updates
-    nu: optax.Updates
+    mu: Tree
+    nu: Tree
     betas: jax.Array
 
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "radam")
 
-@readable
+
+@state
 class MomentumState(NamedTuple):
     count: jax.Array
-    trace: optax.Updates
+    trace: Tree
+
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "momentum")
 
 
-@readable
+@state
 class TrustRatioState(NamedTuple):
-    trust_ratios: Any  # Of the last step, by path.
+    trust_ratios: ByPath  # Of the last step.
+
+    def traits(self) -> Traits:
+        return Traits(Does.READS_ALL_ROWS | Does.CHANGES_UPDATES)
 
 
-@readable
+@state
 class LearningRateState(NamedTuple):
     count: jax.Array
     last_rate: jax.Array  # Before the first step, the rate that it will use.
 
+    def traits(self) -> Traits:
+        return Traits(
+            Does.CHANGES_UPDATES,
+            metrics=lambda: {"step": self.count, "learning_rate": self.last_rate},
+            steps=("count",),
+        )
 
-@readable
+
+@state
 class DeferredState(NamedTuple):
     rate_state: LearningRateState
-    trace: optax.Updates
-    since: Any  # For each row, the step count at which it was current; by path.
+    trace: Tree
+    since: ByPath  # For each row, the step count at which it was current.
     ring: jax.Array  # See `backlog`.
     settled_at: jax.Array  # The step count at which every row was.
     stale_rows: jax.Array  # Rows whose gradient came before their catch-up, in all.
 
+    def traits(self) -> Traits:
+        return Traits(
+            Does.KEEPS_GRADIENTS | Does.DEFERS | Does.NEEDS_WHOLE_TABLE,
+            bans_in_use=bans.DEFERRED,
+            metrics=lambda: {
+                "stale_rows": self.stale_rows,
+                "steps_behind": self.rate_state.count - self.settled_at,
+            },
+            steps=("since", "settled_at"),
+            moments="momentum",
+        )
 
-@readable
+
+@state
 class ClipState(NamedTuple):
     grad_norm: jax.Array  # Before clipping.
 
+    def traits(self) -> Traits:
+        return Traits(metrics=lambda: {"grad_norm": self.grad_norm})
 
-@readable
+
+@state
 class SkipState(NamedTuple):
     skipped: jax.Array  # Whether the last step was.
     skipped_steps: jax.Array
     grad_norm: jax.Array
-    inner_state: optax.OptState
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(
+            Does.SKIPS,
+            bans=bans.OVERFLOW_CHECK,
+            bans_in_use=bans.OVERFLOW_CHECK_IN_USE,
+            metrics=lambda: {
+                "skipped": self.skipped,
+                "skipped_steps": self.skipped_steps,
+                "grad_norm": self.grad_norm,
+            },
+        )
 
 
-@readable
+@state
 class LossScaleState(NamedTuple):
     loss_scale: jax.Array
     good_steps: jax.Array  # Since the scale last changed.
     stuck_steps: jax.Array  # Overflows in a row at `min_scale`.
     skip_state: SkipState
 
+    def traits(self) -> Traits:
+        return Traits(
+            Does.ADAPTS_SCALE,
+            bans_in_use=bans.DYNAMIC_LOSS_SCALE,
+            metrics=lambda: {"loss_scale": self.loss_scale, "stuck_steps": self.stuck_steps},
+        )
 
-@readable
-class MasterState(NamedTuple):
-    master: optax.Params  # `None` for a leaf that is already wide.
-    inner_state: optax.OptState
 
-
-@readable
+@state
 class StaticScaleState(NamedTuple):
     loss_scale: jax.Array
 
+    def traits(self) -> Traits:
+        return Traits(bans_in_use=bans.LOSS_SCALE, metrics=lambda: {"loss_scale": self.loss_scale})
 
-@readable
+
+@state
+class MasterState(NamedTuple):
+    master: Tree  # `None` for a leaf that is already wide.
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(bans=bans.final("master_weights") if jax.tree.leaves(self.master) else ())
+
+
+@state
 class LookaheadState(NamedTuple):
     phase: jax.Array  # Steps since the last sync.
-    slow: optax.Params  # Unused at phase 0, where the weights themselves are the slow ones.
-    inner_state: optax.OptState
+    slow: Tree  # Unused at phase 0, where the weights themselves are the slow ones.
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(
+            Does.CHANGES_UPDATES | Does.PERIODIC,
+            bans=bans.every_step("lookahead") + bans.final("lookahead"),
+        )
 
 
-@readable
+@state
 class PruneState(NamedTuple):
     count: jax.Array | None  # `None` if the masks are fixed.
-    pruned: Any  # `None` for a leaf that is spared.
-    inner_state: optax.OptState
+    pruned: Tree  # `None` for a leaf that is spared.
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(
+            Does.CHANGES_UPDATES | (Does.NOTHING if self.count is None else Does.PERIODIC),
+            bans=bans.every_step("prune"),
+            bans_in_use=bans.PRUNE,
+            steps=("count",),
+        )
 
 
-@readable
+@state
 class Progress(NamedTuple):
+    """How a series of evaluations is going.
+
+    Attributes:
+        best: The best value so far.
+        since_best: The number of evaluations since that one.
+        is_best: Whether the latest value is the best.
+    """
+
     best: jax.Array
     since_best: jax.Array
     is_best: jax.Array
 
+    def traits(self) -> Traits:
+        return Traits()
 
-@readable
+
+@state
 class PlateauState(NamedTuple):
     scale: jax.Array
     progress: Progress
 
+    def traits(self) -> Traits:
+        return Traits(Does.CHANGES_UPDATES, metrics=lambda: {"plateau_scale": self.scale})
 
-@readable
+
+@state
 class StoppingState(NamedTuple):
+    """The state of `EarlyStopping`.
+
+    Attributes:
+        reason: The value of a `StopReason`, which is 0 while the run should go on.
+        hours: The time that the run has taken.
+        loss: The progress of the loss.
+        score: The progress of the score.
+    """
+
     reason: jax.Array
     hours: jax.Array
     loss: Progress
     score: Progress
 
+    def traits(self) -> Traits:
+        return Traits()
 
-@readable
+
+@state
 class FrozenState(NamedTuple):
-    pass
+    def traits(self) -> Traits:
+        return Traits()
 
 
-@readable
+@state
 class LazyState(NamedTuple):
-    inner_state: optax.OptState
+    inner_state: Tree
 
-
-COUNTS_STEPS = (
-    AdamState,
-    AdamaxState,
-    RAdamState,
-    MomentumState,
-    LearningRateState,
-    optax.ScaleByAdamState,
-    optax.ScaleByScheduleState,
-)
-"""States whose `count` is the number of steps applied."""
+    def traits(self) -> Traits:
+        return Traits(Does.CHANGES_UPDATES, bans=bans.LAZY)

@@ -1,16 +1,14 @@
 """Reading an optimizer's state."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-import optax
 
 from optaxx._foundations import nesting, norms, states
+from optaxx._foundations.leaves import entries
+from optaxx._foundations.types import Tree
 
 
-def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
+def metrics(opt_state: Tree) -> dict[str, jax.Array]:
     """The scalars worth logging, of those that the chain has. It works under `jit`.
 
     | Key | Meaning |
@@ -37,8 +35,8 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
         grad_norm learning_rate skipped skipped_steps step
     """
     out: dict[str, jax.Array] = {}
-    for found in nesting.find(opt_state, tuple):
-        for key, value in _read(found.state):
+    for found in nesting.find(opt_state):
+        for key, value in nesting.traits_of(found.state).metrics().items():
             out.setdefault(key, value)
     if "plateau_scale" in out and "learning_rate" in out:
         out["learning_rate"] = out["learning_rate"] * out["plateau_scale"]
@@ -49,7 +47,7 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
     return dict(sorted(out.items()))
 
 
-def trust_ratios(opt_state: optax.OptState) -> dict[str, jax.Array]:
+def trust_ratios(opt_state: Tree) -> dict[str, jax.Array]:
     """The trust ratio of each adapted leaf on the last step, by path.
 
     Args:
@@ -66,35 +64,4 @@ def trust_ratios(opt_state: optax.OptState) -> dict[str, jax.Array]:
     found = [f.state.trust_ratios for f in nesting.find(opt_state, states.TrustRatioState)]
     if not found:
         raise ValueError("opt_state has no lamb or scale_by_trust_ratio in it.")
-    return {k: v for ratios in found if isinstance(ratios, dict) for k, v in ratios.items()}
-
-
-def _read(state: Any) -> Iterator[tuple[str, Any]]:
-    match state:
-        case states.LossScaleState():
-            yield "loss_scale", state.loss_scale
-            yield "stuck_steps", state.stuck_steps
-        case states.StaticScaleState():
-            yield "loss_scale", state.loss_scale
-        case states.SkipState():
-            yield "skipped", state.skipped
-            yield "skipped_steps", state.skipped_steps
-            yield "grad_norm", state.grad_norm
-        case states.ClipState():
-            yield "grad_norm", state.grad_norm
-        case states.LearningRateState():
-            yield "step", state.count
-            yield "learning_rate", state.last_rate
-        case states.PlateauState():
-            yield "plateau_scale", state.scale
-        case states.DeferredState():
-            yield "stale_rows", state.stale_rows
-            yield "steps_behind", state.rate_state.count - state.settled_at
-        case optax.MultiStepsState():
-            yield "step", state.gradient_step
-        case optax.InjectStatefulHyperparamsState():
-            ours = nesting.find(state.inner_state, states.LearningRateState)
-            if "learning_rate" in state.hyperparams and not ours:
-                yield "learning_rate", state.hyperparams["learning_rate"]
-        case _ if isinstance(state, states.COUNTS_STEPS):
-            yield "step", state.count
+    return {k: v for ratios in found for k, v in entries(ratios).items()}

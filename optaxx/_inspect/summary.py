@@ -1,25 +1,27 @@
 """What an optimizer does to each parameter, as a table."""
 
 import collections
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, nesting, paths, states
+from optaxx._foundations import boxes, nesting, paths, states
 from optaxx._foundations.display import Text, nbytes, size_in_words
 from optaxx._foundations.dtypes import wide_dtype
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
+from optaxx._foundations.ownership import owners
 from optaxx._foundations.slices import IndexedSlices, is_sparse
+from optaxx._foundations.transform import Inner, as_inner
+from optaxx._foundations.types import Tree
 
 _TRIAL_STEPS = 32
 
 
 def summary(
     optimizer: optax.GradientTransformation | optax.MultiSteps,
-    params: optax.Params,
+    params: Tree,
     *,
     sparse: Mask = False,
 ) -> str:
@@ -43,20 +45,22 @@ def summary(
         table  float32[1000,8]  sparse  yes     -       64.0 kB
         total                                           64.1 kB
     """
-    optimizer = checks.transformation("optimizer", optimizer)
-    leaves, state = Leaves(params), optimizer.init(params)
-    decays, trains = _moves(optimizer, leaves)
+    tx, params = as_inner("optimizer", optimizer), boxes.read_mutable(params)
+    leaves, state = Leaves(params), tx.init(params)
+    decays, trains = _moves(tx, leaves)
     grads = [
         IndexedSlices([0], jnp.zeros((1, *w.shape[1:])), w.shape) if chosen else w
         for w, chosen in zip(leaves, leaves.selected(sparse, "sparse"), strict=True)
     ]
-    steps = jax.eval_shape(lambda: optimizer.update(leaves.replace(grads), state, params)[0])
-    costs, pruned = _state_bytes(state, leaves), {}
+    steps = jax.eval_shape(lambda: tx.update(leaves.replace(grads), state, params)[0])
+    costs, pruned = _state_bytes(tx, state, leaves), {}
     for found in nesting.find(state, states.PruneState):
         pruned.update(paths.named(found.state.pruned))
 
     rows = [("path", "shape", "update", "decays", "pruned", "state")]
-    for i, (name, w, step) in enumerate(zip(leaves.names, leaves, leaves.of(steps), strict=True)):
+    for i, (name, w, step) in enumerate(
+        zip(leaves.names, leaves.arrays(), leaves.of(steps), strict=True)
+    ):
         rows.append(
             (
                 name,
@@ -64,7 +68,7 @@ def summary(
                 ("sparse" if is_sparse(step) else "dense") if trains[i] else "frozen",
                 "yes" if decays[i] else "no",
                 f"{pruned[name].mean():.0%}" if name in pruned else "-",
-                size_in_words(costs[name]),
+                size_in_words(costs[i]),
             )
         )
     rows.append(("total", "", "", "", "", size_in_words(nbytes(state))))
@@ -72,16 +76,16 @@ def summary(
     return Text("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
-def _moves(optimizer: Any, leaves: Leaves) -> list[jax.Array]:
+def _moves(optimizer: Inner, leaves: Leaves) -> list[jax.Array]:
     """Whether each leaf moves under gradients of 0, and under gradients of 1."""
 
     @jax.jit
     def trial(gradient: jax.Array) -> jax.Array:
         # Wide, so that the least step shows, and equal, so that none is pruned.
-        ones = [jnp.ones_like(w, wide_dtype(w)) for w in leaves]
+        ones = [jnp.ones_like(w, wide_dtype(w)) for w in leaves.arrays()]
         weights, grads = leaves.replace(ones), leaves.replace(gradient * x for x in ones)
 
-        def step(state: Any, _: None) -> Any:
+        def step(state: Tree, _: None) -> tuple[Tree, jax.Array]:
             updates, state = optimizer.update(grads, state, weights)
             return state, jnp.array([x.any() for x in leaves.of(updates)])
 
@@ -90,13 +94,9 @@ def _moves(optimizer: Any, leaves: Leaves) -> list[jax.Array]:
     return [trial(0.0), trial(1.0)]
 
 
-def _state_bytes(state: Any, leaves: Leaves) -> collections.Counter[str]:
-    """By parameter: the state whose path ends in the parameter's."""
-    costs: collections.Counter[str] = collections.Counter()
-    shapes = dict(zip(leaves.names, map(jnp.shape, leaves), strict=True))
-    for path, x in paths.flatten(state):
-        endings = (paths.dotted(path[i:]) for i in range(1, len(path) + 1))
-        owner = next((name for name in endings if name in shapes), None)
-        if owner is not None and x is not None and jnp.shape(x) == shapes[owner][: jnp.ndim(x)]:
-            costs[owner] += nbytes(x)
+def _state_bytes(optimizer: Inner, state: Tree, leaves: Leaves) -> collections.Counter[int | None]:
+    """The bytes that each weight owns, by its place."""
+    costs: collections.Counter[int | None] = collections.Counter()
+    for owner, x in zip(owners(state, optimizer.init, leaves), jax.tree.leaves(state), strict=True):
+        costs[owner.weight if owner else None] += nbytes(x)
     return costs

@@ -1,6 +1,6 @@
 """Dynamic loss scaling, for float16 gradients."""
 
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,10 @@ import optax
 from jax.typing import ArrayLike
 
 from optaxx._foundations import checks, nesting
-from optaxx._foundations.checks import Scalar
 from optaxx._foundations.dtypes import widen
-from optaxx._foundations.states import LossScaleState, StaticScaleState
+from optaxx._foundations.states import LossScaleState, SkipState, StaticScaleState
+from optaxx._foundations.transform import as_inner, transformation
+from optaxx._foundations.types import Scalar, Tree
 from optaxx._precision.skipping import guarded_init, guarded_update
 
 
@@ -56,7 +57,7 @@ def dynamic_loss_scale(
         >>> print(grads.tolist(), tx.update(grads, state, w)[0])
         [4096.0] [-0.25]
     """
-    checked = checks.transformation("inner", inner)
+    checked = as_inner("inner", inner)
     interval = checks.integer("growth_interval", growth_interval, at_least=1)
     growth = checks.number("growth_factor", growth_factor, at_least=1)
     backoff = checks.number("backoff_factor", backoff_factor, above=0, at_most=1)
@@ -69,18 +70,20 @@ def dynamic_loss_scale(
             ("max_scale", max_scale),
         )
     )
-    known = all(isinstance(x, float) for x in (first, low, high))
+    known = not any(isinstance(x, jax.Array) for x in (first, low, high))
     if known and not low <= first <= high:
         raise ValueError(
             f"init_scale must lie between min_scale={low} and max_scale={high}, got {first}."
         )
 
-    def init(params: optax.Params) -> LossScaleState:
+    def init(params: Tree) -> LossScaleState:
         good, stuck = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         scale = jnp.array(first, jnp.float32)
         return LossScaleState(scale, good, stuck, guarded_init(checked, params))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: Tree, state: LossScaleState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, LossScaleState]:
         scale = state.loss_scale
         updates, after = guarded_update(
             checked, updates, state.skip_state, params, extra, unscale=1 / scale
@@ -97,10 +100,10 @@ def dynamic_loss_scale(
             skip_state=after,
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)
 
 
-def scale_loss(loss: ArrayLike, opt_state: optax.OptState) -> Any:
+def scale_loss(loss: ArrayLike, opt_state: Tree) -> jax.Array:
     """The loss to differentiate: times the current scale, in float32 or wider.
 
     With no `dynamic_loss_scale` in the chain it is `loss` itself, so one train step
@@ -111,32 +114,16 @@ def scale_loss(loss: ArrayLike, opt_state: optax.OptState) -> Any:
         opt_state: The state of the whole optimizer.
 
     Raises:
-        ValueError: If the loss scale is not outermost, so that something would see scaled
-            gradients or advance on a skipped step.
+        ValueError: If the loss scale or `skip_nonfinite` is not outermost, so that something
+            would see scaled gradients or NaNs, or advance on a skipped step. Also if the scale
+            is inside a wrapper that optaxx does not know, or `opt_state` holds two optimizers.
 
     Examples:
         >>> print(scale_loss(0.5, dynamic_loss_scale(optaxx.sgd(1.0)).init(jnp.ones(1))))
         8192.0
     """
-    scales = nesting.find(opt_state, (LossScaleState, StaticScaleState))
-    for found in scales:
-        if problem := _misplacement(found):
-            raise ValueError(
-                f"The loss scale {problem}. Put it outermost, as in "
-                "dynamic_loss_scale(optax.chain(...))."
-            )
+    scales = (LossScaleState, StaticScaleState)
+    nesting.check_order(opt_state, using=(*scales, SkipState))
+    for found in nesting.find(opt_state, scales):
         loss = widen(loss) * found.state.loss_scale
-    return loss
-
-
-def _misplacement(found: nesting.Found) -> str | None:
-    skips = isinstance(found.state, LossScaleState)
-    if found.inside(optax.MaskedState):
-        return "covers only some of the parameters"
-    if found.earlier_links():
-        return "follows a link that would see scaled gradients"
-    if skips and found.later_links():
-        return "is followed by a link that would act on skipped steps"
-    if skips and found.inside(optax.MultiStepsState):
-        return "is inside optax.MultiSteps, whose sum one overflow would ruin for good"
-    return None
+    return cast(jax.Array, loss)

@@ -1,17 +1,17 @@
 """Float32 master copies of half-precision weights."""
 
-from typing import Any
-
 import jax
 import optax
 
-from optaxx._foundations import checks, rows
+from optaxx._foundations import nesting, rows
 from optaxx._foundations.copies import refreshed, wide_copy
-from optaxx._foundations.dtypes import is_half, widen
-from optaxx._foundations.guard import Guard
+from optaxx._foundations.dtypes import distance, is_half, widen
 from optaxx._foundations.leaves import Leaves, per_weight
-from optaxx._foundations.slices import is_sparse, map_values
+from optaxx._foundations.slices import Leaf, is_sparse, map_values, with_values
 from optaxx._foundations.states import MasterState
+from optaxx._foundations.transform import as_inner, transformation
+from optaxx._foundations.types import Tree
+from optaxx._foundations.verdict import Verdict
 
 
 def master_weights(
@@ -41,17 +41,19 @@ def master_weights(
         >>> print(w)
         [0.984375]
     """
-    checked = checks.transformation("inner", inner)
+    checked = as_inner("inner", inner)
 
-    def init(params: optax.Params) -> MasterState:
+    def init(params: Tree) -> MasterState:
         master = per_weight(lambda p: wide_copy(p) if is_half(p) else None, params)
         wide = jax.tree.map(lambda p: widen(p) if is_half(p) else p, params)
-        return MasterState(master, checked.init(wide))
+        return nesting.check_order(MasterState(master, checked.init(wide)))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        grads, guard = Leaves(updates, params), Guard.of(extra)
+    def update(
+        updates: Tree, state: MasterState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, MasterState]:
+        grads, verdict = Leaves(updates, params), Verdict.of(state)
         weights = grads.weights("master_weights")
-        masters = grads.aligned(state.master)
+        masters = grads.optional(state.master)
         for i, (master, weight) in enumerate(zip(masters, weights, strict=True)):
             if master is None and is_half(weight):
                 raise ValueError(
@@ -68,27 +70,28 @@ def master_weights(
             grads.replace(current, params),
             **extra,
         )
-        steps = grads.of(out)
+        steps: list[Leaf] = [*grads.of(out)]
         for i, master in enumerate(masters):
             if master is not None:
-                steps[i], masters[i] = _follow(steps[i], master, weights[i], guard)
+                steps[i], masters[i] = _follow(steps[i], master, weights[i], verdict)
         master = grads.replace(masters, state.master)
-        return grads.replace(steps, out), MasterState(master, inner_state)
+        return grads.replace(steps, out), verdict.vouch(MasterState(master, inner_state), "master")
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)
 
 
-def _follow(step: Any, master: jax.Array, weight: Any, guard: Guard) -> tuple[Any, Any]:
+def _follow(
+    step: Leaf, master: jax.Array, weight: jax.Array, verdict: Verdict
+) -> tuple[Leaf, jax.Array]:
     """Moves the copy by `step`. Returns the weight's update, and the new copy."""
     if not is_sparse(step):
         # A skipped step refreshes too, as the next would. That frees the old buffer early.
         current = refreshed(master, weight)
-        moved = guard.unless_skipped(current + step, current).astype(master.dtype)
-        master = guard.vouch(master, moved)
-        return master - widen(weight), master
+        master = verdict.keep(current + step, current).astype(master.dtype)
+        return distance(master, weight), master
     step = step.coalesce()
     ids, axis = step.indices, step.axis
     weight = rows.take(weight, ids, axis)
     moved = refreshed(rows.take(master, ids, axis), weight) + step.values
-    master = guard.hold_rows(master, ids, moved, axis)
-    return step._holding(rows.take(master, ids, axis) - widen(weight)), master
+    master = verdict.put(master, ids, moved, axis)
+    return with_values(step, distance(rows.take(master, ids, axis), weight)), master

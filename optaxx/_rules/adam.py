@@ -1,15 +1,15 @@
 """Adam."""
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
 from optaxx._foundations import checks
-from optaxx._foundations.checks import Scalar
-from optaxx._foundations.dtypes import like
+from optaxx._foundations.dtypes import like, root
 from optaxx._foundations.states import AdamState
+from optaxx._foundations.types import Scalar
 from optaxx._rules import moments
+from optaxx._rules.elementwise import Formula, Step, elementwise
 
 
 def scale_by_adam(
@@ -49,9 +49,14 @@ def scale_by_adam(
     b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
     eps = checks.epsilon(eps)
 
-    def direction_at(t: jax.Array) -> moments.Binary:
+    def formula_at(t: jax.Array) -> Formula:
         c1, c2 = (1 / moments.bias(b, t) if bias_correction else 1.0 for b in (b1, b2))
-        return lambda m, v: m * like(c1, m) / (jnp.sqrt(v * like(c2, v)) + like(eps, v))
 
-    next_nu = moments.mean_square(b2)
-    return moments.two_moments(AdamState, b1, b2, state_dtype, next_nu, direction_at)
+        def direction(step: Step) -> jax.Array:
+            m, v = step.new
+            return m * like(c1, m) / (root(v * like(c2, v)) + like(eps, v))
+
+        return direction
+
+    slots = {"mu": moments.mean(b1), "nu": moments.mean_square(b2)}
+    return elementwise(moments.with_betas(AdamState, b1, b2), slots, formula_at, state_dtype)

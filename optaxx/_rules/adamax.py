@@ -6,10 +6,11 @@ import optax
 from jax.typing import DTypeLike
 
 from optaxx._foundations import checks
-from optaxx._foundations.checks import Scalar
 from optaxx._foundations.dtypes import like
 from optaxx._foundations.states import AdamaxState
+from optaxx._foundations.types import Scalar
 from optaxx._rules import moments
+from optaxx._rules.elementwise import Formula, Slot, Step, elementwise
 
 _PLACEMENTS = ("decay", "gradient", "denominator")
 
@@ -60,8 +61,14 @@ def scale_by_adamax(
     def next_nu(u: jax.Array, g: jax.Array) -> jax.Array:
         return jnp.maximum(add_eps(like(b2, u) * u, "decay"), add_eps(abs(g), "gradient"))
 
-    def direction_at(t: jax.Array) -> moments.Binary:
+    def formula_at(t: jax.Array) -> Formula:
         c1 = 1 / moments.bias(b1, t) if bias_correction else 1.0
-        return lambda m, u: m * like(c1, m) / add_eps(u, "denominator")
 
-    return moments.two_moments(AdamaxState, b1, b2, state_dtype, next_nu, direction_at)
+        def direction(step: Step) -> jax.Array:
+            m, u = step.new
+            return m * like(c1, m) / add_eps(u, "denominator")
+
+        return direction
+
+    slots = {"mu": moments.mean(b1), "nu": Slot(next_nu, real=True)}
+    return elementwise(moments.with_betas(AdamaxState, b1, b2), slots, formula_at, state_dtype)

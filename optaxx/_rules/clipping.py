@@ -1,19 +1,17 @@
 """Gradient clipping. Put it first in a chain, inside any loss scale."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, masks, norms
-from optaxx._foundations.checks import Scalar
-from optaxx._foundations.dtypes import like, widen
-from optaxx._foundations.guard import Guard
+from optaxx._foundations import checks, masks, measured, norms
+from optaxx._foundations.dtypes import like, root, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import coalesced, is_sparse, map_values, scaled
+from optaxx._foundations.slices import Leaf, coalesced, is_sparse, map_values, scaled
 from optaxx._foundations.states import ClipState
+from optaxx._foundations.transform import transformation
+from optaxx._foundations.types import Scalar, Tree
 from optaxx._rules.stateless import stateless
 
 
@@ -40,20 +38,22 @@ def clip_by_global_norm(
     max_norm = checks.number("max_norm", max_norm, above=0, below=None)
     mask = masks.check("mask", mask)
 
-    def init(params: optax.Params) -> ClipState:
+    def init(params: Tree) -> ClipState:
         masks.select("mask", mask, params)
         return ClipState(jnp.zeros((), jnp.float32))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: Tree, state: ClipState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, ClipState]:
         leaves = Leaves(updates, params)
         pairs = list(zip(map(coalesced, leaves), leaves.selected(mask), strict=True))
-        squares = Guard.of(extra).sums_of_squares([g for g, chosen in pairs if chosen])
+        squares = measured.sums_of_squares([g for g, chosen in pairs if chosen])
         norm = norms.norm(squares)
         factor = _factor(norm, max_norm)
         out = (scaled(g, factor if chosen else 1) for g, chosen in pairs)
         return leaves.replace(out), ClipState(norm.astype(jnp.float32))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)
 
 
 def clip_by_norm(max_norm: Scalar) -> optax.GradientTransformationExtraArgs:
@@ -72,10 +72,10 @@ def clip_by_norm(max_norm: Scalar) -> optax.GradientTransformationExtraArgs:
     """
     max_norm = checks.number("max_norm", max_norm, above=0, below=None)
 
-    def apply(leaves: Leaves, guard: Guard) -> list[Any]:
+    def apply(leaves: Leaves) -> list[Leaf]:
         grads = [coalesced(g) for g in leaves]
-        pairs = zip(grads, guard.sums_of_squares(grads), strict=True)
-        return [scaled(g, _factor(jnp.sqrt(square), max_norm)) for g, square in pairs]
+        pairs = zip(grads, measured.sums_of_squares(grads), strict=True)
+        return [scaled(g, _factor(root(square), max_norm)) for g, square in pairs]
 
     return stateless(apply)
 
@@ -104,14 +104,15 @@ def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtr
     if known and low > high:
         raise ValueError(f"low must be at most high, got low={low} and high={high}.")
 
-    def clip(g: Any) -> Any:
+    def clip(g: Leaf) -> Leaf:
         if is_sparse(g) and not (known and low <= 0 <= high):
             g = map_values(widen, g).to_dense()
         return map_values(lambda x: x.clip(like(low, x), like(high, x)), coalesced(g))
 
-    return stateless(lambda leaves, _: map(clip, leaves))
+    return stateless(lambda leaves: map(clip, leaves))
 
 
 def _factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:
+    within = norm <= max_norm
     # One scalar to multiply by fuses into the next link; a select of two arrays does not.
-    return jnp.where(norm <= max_norm, 1, max_norm / norm)
+    return jnp.where(within, 1, max_norm / jnp.where(within, 1, norm))

@@ -1,17 +1,15 @@
 """Weight decay."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks, masks
-from optaxx._foundations.checks import Scalar
-from optaxx._foundations.dtypes import widen
-from optaxx._foundations.guard import Guard
+from optaxx._foundations.dtypes import finite_part, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import map_values, scaled
+from optaxx._foundations.slices import Leaf, map_values, scaled
+from optaxx._foundations.types import Scalar
 from optaxx._rules.stateless import stateless
 
 
@@ -40,14 +38,14 @@ def add_decay(
     l2, l1 = checks.number("l2", l2, at_least=0), checks.number("l1", l1, at_least=0)
     mask = masks.check("mask", mask)
 
-    def decayed(x: Any, weight: Any) -> Any:
+    def decayed(x: Leaf, weight: jax.Array) -> Leaf:
         if not checks.is_zero(l2):
-            x = scaled(weight, l2) + x
+            x = x + scaled(finite_part(weight), l2)
         if not checks.is_zero(l1):
-            x = scaled(jnp.sign(weight), l1) + x
+            x = x + scaled(jnp.sign(weight), l1)
         return x
 
-    def apply(leaves: Leaves, guard: Guard) -> list[Any]:
+    def apply(leaves: Leaves) -> list[Leaf]:
         wide = [map_values(widen, x) for x in leaves]
         if checks.is_zero(l2) and checks.is_zero(l1):
             return wide

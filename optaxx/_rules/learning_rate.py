@@ -1,7 +1,5 @@
 """The link that turns a direction into an update."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import optax
 
@@ -9,6 +7,8 @@ from optaxx._foundations import checks
 from optaxx._foundations.leaves import Leaves, addable
 from optaxx._foundations.slices import scaled
 from optaxx._foundations.states import LearningRateState
+from optaxx._foundations.transform import transformation
+from optaxx._foundations.types import Tree
 
 
 def scale_by_learning_rate(
@@ -33,14 +33,16 @@ def scale_by_learning_rate(
     """
     schedule = checks.schedule("learning_rate", learning_rate)
 
-    def init(params: optax.Params) -> LearningRateState:
+    def init(params: Tree) -> LearningRateState:
         count = jnp.zeros((), jnp.int32)
         return LearningRateState(count, jnp.array(schedule(count), jnp.float32))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: Tree, state: LearningRateState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, LearningRateState]:
         leaves, rate = Leaves(updates, params), schedule(state.count)
         updates = addable(leaves.replace(scaled(x, -rate) for x in leaves))
         count = optax.safe_increment(state.count)
         return updates, LearningRateState(count, jnp.array(rate, jnp.float32))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)

@@ -1,19 +1,14 @@
 """Heavy-ball and Nesterov momentum."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks, rounding
-from optaxx._foundations.checks import Scalar
-from optaxx._foundations.dtypes import is_half, widen
-from optaxx._foundations.guard import Guard
-from optaxx._foundations.leaves import Leaves, zeros
-from optaxx._foundations.slices import is_sparse, map_values, scaled
+from optaxx._foundations import checks
+from optaxx._foundations.dtypes import like
 from optaxx._foundations.states import MomentumState
+from optaxx._foundations.types import Scalar
+from optaxx._rules.elementwise import Slot, Step, elementwise
 
 
 def scale_by_momentum(
@@ -51,30 +46,13 @@ def scale_by_momentum(
     dampening = checks.number("dampening", dampening, at_least=0, at_most=1)
     if nesterov and not isinstance(dampening, jax.Array) and dampening:
         raise ValueError(f"dampening must be 0 with nesterov, got {dampening}.")
-    state_dtype = rounding.check_state_dtype(state_dtype)
 
-    def init(params: optax.Params) -> MomentumState:
-        return MomentumState(jnp.zeros((), jnp.int32), zeros(params, state_dtype))
+    def advance(v: jax.Array, g: jax.Array) -> jax.Array:
+        return like(momentum, v) * v + like(1 - dampening, g) * g
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        grads, guard = Leaves(updates, params), Guard.of(extra)
-        count = optax.safe_increment(state.count)
+    def direction(step: Step) -> jax.Array:
+        (v,) = step.new
+        return like(momentum, v) * v + step.gradient if nesterov else v
 
-        def accumulate(stream: int, g: Any, v: jax.Array) -> jax.Array:
-            g = scaled(g, 1 - dampening)
-            if is_sparse(g) and not is_half(v):
-                # Skipping ahead of the scatter leaves it free to work in place.
-                g = map_values(lambda x: guard.unless_skipped(x, 0), g)
-                return guard.vouch(v, scaled(v, guard.unless_skipped(momentum, 1)) + g)
-            new = scaled(v, momentum) + g
-            return guard.hold(v, rounding.store(new, v.dtype, count, stream))
-
-        pairs = enumerate(zip(grads, grads.of(state.trace), strict=True))
-        trace = [accumulate(i, g, v) for i, (g, v) in pairs]
-        out = [
-            scaled(v, momentum) + scaled(g, 1) if nesterov else widen(v)
-            for g, v in zip(grads, trace, strict=True)
-        ]
-        return grads.replace(out), MomentumState(count, grads.replace(trace, state.trace))
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    slots = {"trace": Slot(advance, linear=True)}
+    return elementwise(MomentumState, slots, lambda t: direction, state_dtype)

@@ -6,10 +6,11 @@ import optax
 from jax.typing import DTypeLike
 
 from optaxx._foundations import checks
-from optaxx._foundations.checks import Scalar
-from optaxx._foundations.dtypes import like
+from optaxx._foundations.dtypes import like, root
 from optaxx._foundations.states import RAdamState
+from optaxx._foundations.types import Scalar
 from optaxx._rules import moments
+from optaxx._rules.elementwise import Formula, Step, elementwise
 
 
 def scale_by_radam(
@@ -52,17 +53,18 @@ def scale_by_radam(
     eps = checks.epsilon(eps)
     threshold = checks.number("threshold", threshold, at_least=4)
 
-    def direction_at(t: jax.Array) -> moments.Binary:
+    def formula_at(t: jax.Array) -> Formula:
         c1, r = 1 / moments.bias(b1, t), rectifier(b2, t, threshold)
 
-        def direction(m: jax.Array, v: jax.Array) -> jax.Array:
-            adaptive = like(r, v) / (jnp.sqrt(v) + like(eps, v))
+        def direction(step: Step) -> jax.Array:
+            m, v = step.new
+            adaptive = like(r, v) / (root(v) + like(eps, v))
             return m * like(c1, m) * jnp.where(r > 0, adaptive, 1)
 
         return direction
 
-    next_nu = moments.mean_square(b2)
-    return moments.two_moments(RAdamState, b1, b2, state_dtype, next_nu, direction_at)
+    slots = {"mu": moments.mean(b1), "nu": moments.mean_square(b2)}
+    return elementwise(moments.with_betas(RAdamState, b1, b2), slots, formula_at, state_dtype)
 
 
 def rectifier(b2: Scalar, t: jax.Array, threshold: Scalar) -> jax.Array:

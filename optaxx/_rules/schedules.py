@@ -1,13 +1,12 @@
 """Warmup, then decay."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from optaxx._foundations import checks
-from optaxx._foundations.checks import Scalar
+from optaxx._foundations.types import Scalar
 
 DECAYS = {
     "linear": lambda x: 1 - x,
@@ -65,7 +64,7 @@ def warmup_schedule(
     if not isinstance(span, jax.Array) and too_long:
         raise ValueError(f"{name}={given} leaves no decay before total_steps={total}.")
 
-    def schedule(count: Any) -> jax.Array:
+    def schedule(count: ArrayLike) -> jax.Array:
         step = jnp.asarray(count, float)
         done = jnp.clip((step - warmup) / jnp.where(span > 0, span, 1), 0, 1)
         rising = peak * step / jnp.where(warmup > 0, warmup, 1)

@@ -1,17 +1,19 @@
 """LAMB's trust ratio."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks, cpu, masks, norms
-from optaxx._foundations.checks import Scalar
-from optaxx._foundations.leaves import Leaves, by_path
+from optaxx._foundations.dtypes import root
+from optaxx._foundations.leaves import Leaves, by_path, entries
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import coalesced, is_sparse, scaled
+from optaxx._foundations.slices import Leaf, coalesced, is_sparse, scaled
 from optaxx._foundations.states import TrustRatioState
+from optaxx._foundations.transform import transformation
+from optaxx._foundations.types import Scalar, Tree
 
 
 def scale_by_trust_ratio(
@@ -23,9 +25,9 @@ def scale_by_trust_ratio(
     direction *= min(norm(weights), max_weight_norm) / norm(direction)
     ```
 
-    The ratio is 1 where either norm is 0. Put it after the rule and any decoupled decay,
-    and before the learning rate. Unlike optax's, its norms do not overflow in float16,
-    and `trust_ratios` reads the ratios of the last step.
+    The ratio is 1 where either norm is 0, or a weight is infinite. Put it after the rule and
+    any decoupled decay, and before the learning rate. Unlike optax's, its norms do not
+    overflow in float16, and `trust_ratios` reads the ratios of the last step.
 
     Args:
         max_weight_norm: A cap on the numerator, as in PopART.
@@ -44,48 +46,51 @@ def scale_by_trust_ratio(
         cap = checks.number("max_weight_norm", cap, above=0, below=None)
     mask = masks.check("mask", mask)
 
-    def init(params: optax.Params) -> TrustRatioState:
+    def init(params: Tree) -> TrustRatioState:
         leaves = Leaves(params)
         pairs = zip(leaves.names, leaves.selected(mask), strict=True)
         ones = {name: jnp.ones((), jnp.float32) for name, chosen in pairs if chosen}
         return TrustRatioState(by_path(ones))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: Tree, state: TrustRatioState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, TrustRatioState]:
         leaves = Leaves(updates, params)
         weights = leaves.weights("scale_by_trust_ratio")
         out = [scaled(coalesced(x), 1) for x in leaves]
         chosen = [i for i, flag in enumerate(leaves.selected(mask)) if flag]
         if not chosen:
             return leaves.replace(out), state
-        large = [i for i in chosen if not is_sparse(out[i]) and out[i].size >= cpu.SMALL]
-        in_turn = cpu.on_one_cpu(_measure_in_turn, _measure, [out[i] for i in large])
+        large = {i: x for i in chosen if not is_sparse(x := out[i]) and x.size >= cpu.SMALL}
+        in_turn = cpu.on_one_cpu(_measure_in_turn, _measure, list(large.values()))
         measured = dict(zip(large, in_turn, strict=True))
         weight_squares = norms.sums_of_squares(weights[i] for i in chosen)
-        ratios = dict(state.trust_ratios)
+        ratios = entries(state.trust_ratios)
         for i, weight_square in zip(chosen, weight_squares, strict=True):
             x, square = measured.get(i) or _measure([out[i]])[0]
             ratio = _ratio(weight_square, square, cap)
             out[i], ratios[leaves.names[i]] = scaled(x, ratio), ratio.astype(jnp.float32)
         return leaves.replace(out), TrustRatioState(ratios)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)
 
 
-def _ratio(weight_square: jax.Array, square: jax.Array, cap: Any) -> jax.Array:
-    top = jnp.sqrt(weight_square)
+def _ratio(weight_square: jax.Array, square: jax.Array, cap: Scalar | None) -> jax.Array:
+    top = root(weight_square)
     if cap is not None:
         top = jnp.minimum(top, cap)
-    return jnp.where((top == 0) | (square == 0), 1, top / jnp.sqrt(square))
+    plain = (top == 0) | (square == 0) | jnp.isinf(top)
+    return jnp.where(plain, 1, top) / root(jnp.where(plain, 1, square))
 
 
-def _measure(directions: list[Any]) -> list[tuple[Any, jax.Array]]:
+def _measure(directions: Sequence[Leaf]) -> list[tuple[Leaf, jax.Array]]:
     """Each direction with its squared norm."""
     return list(zip(directions, norms.sums_of_squares(directions), strict=True))
 
 
-def _measure_in_turn(directions: list[Any]) -> list[tuple[Any, jax.Array]]:
+def _measure_in_turn(directions: list[jax.Array]) -> list[tuple[Leaf, jax.Array]]:
     """Like `_measure`, with one direction in memory at a time."""
-    out: list[tuple[Any, jax.Array]] = []
+    out: list[tuple[Leaf, jax.Array]] = []
     for x in directions:
         out += _measure([cpu.after(out[-1][1], x) if out else x])
     return out

@@ -7,25 +7,30 @@ away.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optaxx._foundations import rows
+from optaxx._foundations.dtypes import finite_part
 
 RING = 2048
 """The ring's length. Each step settles `1/RING` of the rows, so that none outlives it."""
 
+Pair = tuple[jax.Array, jax.Array]
+
 _NO_STEPS = ((0, 0), (0, 1))
 
 
-def empty_ring(dtype: Any) -> jax.Array:
+def empty_ring(dtype: np.dtype) -> jax.Array:
     """A ring in which nothing is owed."""
     return jnp.tile(jnp.array(_NO_STEPS, dtype), (RING, 1, 1))
 
 
-def advance(ring: jax.Array, count: Any, idle_step: Callable[..., Any]) -> jax.Array:
+def advance(
+    ring: jax.Array, count: jax.Array, idle_step: Callable[[jax.Array, jax.Array], Pair]
+) -> jax.Array:
     """The ring after step `count`, which does `change, v = idle_step(w, v)`."""
     moved, velocity = ring[:, 0], ring[:, 1]
     change, velocity = idle_step(moved + jnp.array([[1, 0]], ring.dtype), velocity)
@@ -33,10 +38,11 @@ def advance(ring: jax.Array, count: Any, idle_step: Callable[..., Any]) -> jax.A
     return ring.at[count % RING].set(jnp.array(_NO_STEPS, ring.dtype))
 
 
-def settle(ring: jax.Array, since: jax.Array, w: jax.Array, v: jax.Array) -> tuple[Any, Any]:
+def settle(ring: jax.Array, since: jax.Array, w: jax.Array, v: jax.Array) -> Pair:
     """The change owed to rows that were current after `since` steps, and their velocity."""
     matrix = rows.take(ring.astype(v.dtype), rows.replicate(since % RING))
     a, b, c, d = (x.reshape(-1, *[1] * (w.ndim - 1)) for x in matrix.reshape(-1, 4).T)
+    w = finite_part(w)
     return a * w + b * v, c * w + d * v
 
 

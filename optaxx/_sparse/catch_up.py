@@ -1,10 +1,10 @@
 """Bringing rows up to date under deferred momentum."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import ArrayLike
 
 from optaxx._foundations import nesting, paths, rows, states
@@ -12,23 +12,13 @@ from optaxx._foundations.copies import refreshed
 from optaxx._foundations.dtypes import widen
 from optaxx._sparse import backlog
 
-# Wrappers that pass an update on as it is. Any other would have treated the steps that
-# `catch_up` applies differently.
-_TRANSPARENT = (
-    states.SkipState,
-    states.LossScaleState,
-    states.MasterState,
-    optax.ApplyIfFiniteState,
-    optax.InjectStatefulHyperparamsState,
-    optax.MaskedState,
-    optax.MultiStepsState,
-    optax.PartitionState,
-)
+Params = TypeVar("Params")
+State = TypeVar("State")
 
 
 def catch_up(
-    params: optax.Params, opt_state: optax.OptState, indices: Mapping[str, ArrayLike] | None = None
-) -> tuple[Any, Any]:
+    params: Params, opt_state: State, indices: Mapping[str, ArrayLike] | None = None
+) -> tuple[Params, State]:
     """Applies the steps that `deferred_momentum` has put off.
 
     Call it inside the jitted, donated train step; elsewhere it copies the tables. With no
@@ -57,11 +47,12 @@ def catch_up(
             f"indices names {paths.preview(unknown)}, but the parameters are "
             f"{paths.preview(weights)}."
         )
-    masters = {}
+    nesting.check_order(opt_state, using=(states.DeferredState,))
+    masters: dict[str, jax.Array] = {}
     for found in nesting.find(opt_state, states.DeferredState):
-        _check_position(found)
-        for wrapper in found.inside(states.MasterState):
-            masters.update(paths.named(wrapper.master))
+        for wrapper in found.around():
+            if isinstance(wrapper, states.MasterState):
+                masters.update(paths.named(wrapper.master))
 
     def settle(state: states.DeferredState) -> states.DeferredState:
         if not isinstance(state.since, dict):
@@ -92,29 +83,16 @@ def catch_up(
     return paths.updated(params, weights), opt_state
 
 
-def _check_position(found: nesting.Found) -> None:
-    wrappers = [x for x in found.inside(tuple) if type(x) is not tuple]
-    others = [type(x).__name__ for x in wrappers if not isinstance(x, _TRANSPARENT)]
-    if others or found.later_links():
-        raise ValueError(
-            f"The updates of deferred_momentum pass through {', '.join(others) or 'a later link'}"
-            ", which the deferred steps would bypass. Make it the last link, and use "
-            "param_groups to give other leaves another optimizer."
-        )
-    if nesting.find(found.earlier_links(), states.TrustRatioState):
-        raise ValueError("A trust ratio before deferred_momentum would read stale rows.")
-
-
-def _unique(indices: ArrayLike, size: int) -> Any:
+def _unique(indices: ArrayLike, size: int) -> jax.Array:
     ids = rows.replicate(jnp.asarray(indices)).ravel()
     # A lookup counts negative ids from the end, and a row too many does no harm.
     ids = jnp.where(ids < 0, ids.astype(jnp.int32) + size, rows.valid_ids(ids, size))
     return rows.unique(rows.valid_ids(ids, size), size)
 
 
-def _take(table: Any, ids: Any) -> Any:
+def _take(table: jax.Array, ids: jax.Array | None) -> jax.Array:
     return table if ids is None else rows.take(table, ids)
 
 
-def _put(table: Any, ids: Any, values: Any) -> Any:
+def _put(table: jax.Array, ids: jax.Array | None, values: jax.Array) -> jax.Array:
     return values.astype(table.dtype) if ids is None else rows.put(table, ids, values)

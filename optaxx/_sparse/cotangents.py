@@ -7,16 +7,17 @@ and `jit` removes it.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from optaxx._foundations import rows
-from optaxx._foundations.slices import IndexedSlices
+from optaxx._foundations.slices import IndexedSlices, cast_values
+from optaxx._foundations.types import Shape
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
 _KEEPS_VALUES = {"convert_element_type", "copy", "name", "reshard", "sharding_constraint"}
@@ -34,26 +35,30 @@ class NotSparseError(Exception):
 class Node(NamedTuple):
     """A value, with the equation and the operands that gave it."""
 
-    value: Any
-    eqn: Any = None
+    value: jax.Array
+    eqn: JaxprEqn | None = None
     operands: Sequence["Node"] = ()
 
     @property
     def primitive(self) -> str:
         return self.eqn.primitive.name if self.eqn else "constant"
 
+    @property
+    def params(self) -> dict[str, object]:
+        return self.eqn.params if self.eqn else {}
+
 
 def evaluate(
-    jaxpr: Any, consts: Sequence[Any], args: Sequence[Node], shapes: Collection[Any]
+    jaxpr: Jaxpr, consts: Sequence[jax.Array], args: Sequence[Node], shapes: Collection[Shape]
 ) -> list[Node]:
     """Replays `jaxpr`, stepping into the calls that return an array of one of `shapes`."""
     nodes = [*map(Node, consts), *args]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], nodes, strict=True))
 
-    def read(var: Any) -> Node:
+    def read(var: Var | Literal) -> Node:
         return Node(var.val) if isinstance(var, Literal) else known[var]
 
-    def is_table(aval: Any) -> bool:
+    def is_table(aval: object) -> bool:
         return getattr(aval, "shape", None) in shapes
 
     for eqn in jaxpr.eqns:
@@ -84,7 +89,7 @@ def as_slices(gradient: Node) -> IndexedSlices:
     parts = _terms(gradient) or [IndexedSlices([], jnp.zeros(0, dtype), shape)]
     if len({part.axis for part in parts}) > 1:
         raise NotSparseError("it is looked up both by row and by column")
-    return sum(parts[1:], parts[0])._map(lambda values: values.astype(dtype))
+    return cast_values(sum(parts[1:], parts[0]), dtype)
 
 
 def _terms(node: Node) -> list[IndexedSlices]:
@@ -120,7 +125,8 @@ def _is_zero(node: Node) -> bool:
 
 def _scattered(node: Node) -> IndexedSlices:
     starts, updates = (rows.replicate(jnp.asarray(x.value)) for x in node.operands[1:])
-    dims, shape = node.eqn.params["dimension_numbers"], node.value.shape
+    dims = cast(jax.lax.ScatterDimensionNumbers, node.params["dimension_numbers"])
+    shape = node.value.shape
     if dims.operand_batching_dims:
         raise NotSparseError("it is mapped over, or indexed along an axis entry by entry")
     batch = [d for d in range(updates.ndim) if d not in dims.update_window_dims]
@@ -128,12 +134,12 @@ def _scattered(node: Node) -> IndexedSlices:
     window = [1 if d in dims.inserted_window_dims else next(sizes) for d in range(len(shape))]
     starts = starts.reshape(-1, starts.shape[-1])
     windows = updates.transpose(*batch, *dims.update_window_dims).reshape(len(starts), *window)
-    clamp = node.eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    clamp = node.params["mode"] == jax.lax.GatherScatterMode.CLIP
     return _windows(starts, dims.scatter_dims_to_operand_dims, windows, shape, clamp=clamp)
 
 
 def _windows(
-    starts: jax.Array, dims: Sequence[int], windows: jax.Array, shape: Any, *, clamp: bool
+    starts: jax.Array, dims: Sequence[int], windows: jax.Array, shape: Shape, *, clamp: bool
 ) -> IndexedSlices:
     """Slices from `windows[i]`, which starts at `starts[i, k]` on the axis `dims[k]`."""
     for axis in (d for d in dims if d < 2):

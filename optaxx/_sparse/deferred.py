@@ -1,18 +1,17 @@
 """Exact momentum at the cost of a batch."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks, rows
-from optaxx._foundations.checks import Scalar
-from optaxx._foundations.dtypes import like, wide_dtype, widen
-from optaxx._foundations.guard import Guard
-from optaxx._foundations.leaves import Leaves, addable, by_path, zeros
-from optaxx._foundations.slices import IndexedSlices, dense, is_sparse
+from optaxx._foundations.dtypes import finite_part, like, wide_dtype, widen
+from optaxx._foundations.leaves import Leaves, addable, by_path, entries, zeros
+from optaxx._foundations.slices import IndexedSlices, dense, is_sparse, with_values
 from optaxx._foundations.states import DeferredState, LearningRateState
+from optaxx._foundations.transform import transformation
+from optaxx._foundations.types import Scalar, Tree
+from optaxx._foundations.verdict import Verdict
 from optaxx._sparse import backlog
 
 
@@ -60,62 +59,71 @@ def deferred_momentum(
     momentum = checks.precise("momentum", momentum, at_least=0, at_most=1)
     l2_decay = checks.number("l2_decay", l2_decay, at_least=0)
 
-    def init(params: optax.Params) -> DeferredState:
+    def init(params: Tree) -> DeferredState:
         leaves = Leaves(params)
         count, settled, stale = (jnp.zeros((), jnp.int32) for _ in range(3))
-        pairs = zip(leaves.names, leaves, strict=True)
+        pairs = zip(leaves.names, leaves.arrays(), strict=True)
         since = {name: rows.counters(w) for name, w in pairs if jnp.ndim(w)}
         dtype = jnp.finfo(jnp.result_type(jnp.float32, *map(wide_dtype, leaves))).dtype
         rate = LearningRateState(count, jnp.array(schedule(count), jnp.float32))
         ring = backlog.empty_ring(dtype)
         return DeferredState(rate, zeros(params), by_path(since), ring, settled, stale)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        grads, guard = Leaves(updates, params), Guard.of(extra)
+    def update(
+        updates: Tree, state: DeferredState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, DeferredState]:
+        grads, verdict = Leaves(updates, params), Verdict.of(state)
         weights, trace = grads.weights("deferred_momentum"), grads.of(state.trace)
         before = state.rate_state.count
         count, rate = optax.safe_increment(before), schedule(before)
 
-        def step(w: jax.Array, v: jax.Array, g: Any = 0) -> tuple[jax.Array, jax.Array]:
-            g = g + like(l2_decay, v) * w
+        def step(w: jax.Array, v: jax.Array, g: Scalar = 0) -> backlog.Pair:
+            g = g + like(l2_decay, v) * finite_part(w)
             v = like(momentum, v) * v + g
             return -like(rate, v) * (g + like(momentum, v) * v if nesterov else v), v
 
-        def late_step(since: jax.Array, w: Any, v: jax.Array, g: jax.Array) -> Any:
+        def late_step(since: jax.Array, w: jax.Array, v: jax.Array, g: jax.Array) -> backlog.Pair:
             owed, v = backlog.settle(state.ring, since, widen(w), v)
             change, v = step(widen(w) + owed, v, g)
             return owed + change, v
 
-        out, since, stale, defers = [], {}, jnp.zeros((), jnp.int32), False
+        out, since = [], entries(state.since)
+        stale, settled = jnp.zeros((), jnp.int32), count
         for i, (name, g, w, v) in enumerate(zip(grads.names, grads, weights, trace, strict=True)):
             if not jnp.ndim(v):
                 change, new = step(widen(w), v, widen(g))
-                trace[i] = guard.hold(v, new.astype(v.dtype))
+                trace[i] = verdict.keep(new.astype(v.dtype), v)
             elif is_sparse(g) and g.axis == 0:
-                ids, old, defers = backlog.due(before, g.shape[0]), state.since[name], True
+                ids, settled = backlog.due(before, g.shape[0]), state.settled_at
                 blank = jnp.zeros((len(ids), *g.shape[1:]), g.dtype)
                 g = (g + IndexedSlices(ids, blank, g.shape)).coalesce()
                 ids = g.indices
-                last, w_rows, v_rows = (rows.take(x, ids) for x in (old, w, v))
+                last, w_rows, v_rows = (rows.take(x, ids) for x in (since[name], w, v))
                 change, new = late_step(last, w_rows, v_rows, g.values)
-                change = g._holding(change)
+                change = with_values(g, change)
                 used = g.values.reshape(len(ids), -1).any(axis=1)
                 stale += jnp.sum(used & (last != before), dtype=jnp.int32)
-                trace[i] = guard.hold_rows(v, ids, new, 0)
-                since[name] = guard.hold_rows(old, ids, backlog.stamp(last, count), 0)
+                trace[i] = verdict.put(v, ids, new, 0)
+                since[name] = verdict.put(since[name], ids, backlog.stamp(last, count), 0)
             else:
-                old = state.since[name]
-                change, new = late_step(old, w, v, dense(g, v))
-                trace[i] = guard.hold(v, new.astype(v.dtype))
-                since[name] = jnp.full_like(old, count)
+                change, new = late_step(since[name], w, v, dense(g, v))
+                trace[i] = verdict.keep(new.astype(v.dtype), v)
+                since[name] = verdict.keep(backlog.stamp(since[name], count), since[name])
             out.append(change)
-        return addable(grads.replace(out)), DeferredState(
+        for name in sorted(since.keys() - set(grads.names)):
+            # A gradient of `None` means no step. Rows that are behind cannot be spared it.
+            current = since[name] == before
+            since[name] = verdict.keep(jnp.where(current, count, since[name]), since[name])
+            stale += jnp.sum(~current, dtype=jnp.int32)
+            settled = jnp.where(current.all(), settled, state.settled_at)
+        new_state = DeferredState(
             rate_state=LearningRateState(count, jnp.array(rate, jnp.float32)),
             trace=grads.replace(trace, state.trace),
             since=since or state.since,
             ring=backlog.advance(state.ring, count, step),
-            settled_at=state.settled_at if defers else count,
+            settled_at=settled,
             stale_rows=state.stale_rows + jnp.minimum(stale, 2**31 - 1 - state.stale_rows),
         )
+        return addable(grads.replace(out)), verdict.vouch(new_state, "trace", "since")
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)

@@ -2,27 +2,34 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import jax
+import jax.core
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from optaxx._foundations import masks, paths
+from optaxx._foundations import boxes, masks, paths
 from optaxx._foundations.dtypes import is_float
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
+from optaxx._foundations.slices import IndexedSlices, Leaf
 from optaxx._sparse import cotangents
+
+Params = TypeVar("Params")
+Rest = ParamSpec("Rest")
+Value = TypeVar("Value")
 
 
 def sparse_value_and_grad(
-    fun: Callable[..., Any], mask: Mask, *, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
+    fun: Callable[Concatenate[Params, Rest], Value], mask: Mask, *, has_aux: bool = False
+) -> Callable[Concatenate[Params, Rest], tuple[Value, Params]]:
     """Like `jax.value_and_grad`, giving `IndexedSlices` for the masked leaves.
 
     No table-sized gradient is ever built, and `to_dense()` equals what `jax.grad` gives.
     A masked leaf may be looked up any number of times, by row or by column: with
     `table[ids]`, `jnp.take` or an embedding layer, under `vmap`, `jit` or `jax.checkpoint`,
-    after a cast or a scalar factor. Call the result under `jit`, or it compiles every time.
+    after a cast or a scalar factor. Call the result under `jit`, or it traces every time.
 
     Args:
         fun: A scalar function of the parameters, and of any further arguments.
@@ -45,37 +52,48 @@ def sparse_value_and_grad(
     mask = masks.check("mask", mask)
 
     @functools.wraps(fun)
-    def value_and_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        leaves = Leaves(params)
-        weights, sparse = list(leaves), leaves.selected(mask)
+    def value_and_grad(
+        params: Params, *args: Rest.args, **kwargs: Rest.kwargs
+    ) -> tuple[Value, Params]:
+        leaves = Leaves(boxes.read_mutable(params))
+        weights, sparse = leaves.arrays(), leaves.selected(mask)
         shapes = {np.shape(w) for w, chosen in zip(weights, sparse, strict=True) if chosen}
-        dense = jax.value_and_grad(
-            lambda weights: _call_purely(fun, leaves.replace(weights), args, kwargs),
-            has_aux=has_aux,
-        )
+
+        def loss(weights: list[jax.Array]) -> Value:
+            return _call_purely(
+                lambda p: fun(p, *args, **kwargs), cast(Params, leaves.replace(weights))
+            )
+
+        dense = jax.value_and_grad(loss, has_aux=has_aux)
         traced, (value_shape, _) = jax.make_jaxpr(dense, return_shape=True)(weights)
         value_tree = jax.tree.structure(value_shape)
 
-        @jax.jit  # Even when called eagerly, so that the dense gradients are never computed.
-        def run(consts: Any, weights: Any) -> Any:
+        def run(weights: list[jax.Array]) -> tuple[Value, list[Leaf]]:
             inputs = [cotangents.Node(w) for w in weights]
-            out = cotangents.evaluate(traced.jaxpr, consts, inputs, shapes)
+            out = cotangents.evaluate(traced.jaxpr, traced.consts, inputs, shapes)
             value, grads = out[: value_tree.num_leaves], out[value_tree.num_leaves :]
             return value_tree.unflatten(x.value for x in value), [
                 _slices(grad, name) if chosen else grad.value
                 for grad, name, chosen in zip(grads, leaves.names, sparse, strict=True)
             ]
 
-        value, grads = run(traced.consts, weights)
+        value, grads = _without_dead_code(run, weights)
         return value, jax.tree.map(_or_no_gradient, leaves.replace(grads), is_leaf=paths.is_leaf)
 
-    return value_and_grad
+    return cast(Callable[Concatenate[Params, Rest], tuple[Value, Params]], value_and_grad)
 
 
-def _call_purely(fun: Callable[..., Any], params: Any, args: Any, kwargs: Any) -> Any:
+def _without_dead_code(fn: Callable[[list[jax.Array]], Value], arrays: list[jax.Array]) -> Value:
+    """`fn(arrays)`, less the dense gradients that nothing uses, also outside `jit`."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
+    live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(live, traced.consts, *arrays))
+
+
+def _call_purely(fun: Callable[[Params], Value], params: Params) -> Value:
     """`nnx.value_and_grad` carries a model's changes out. Here they would be lost unseen."""
     before = paths.nnx_extras(params)
-    out = fun(params, *args, **kwargs)
+    out = fun(params)
     if changed := [k for k, x in paths.nnx_extras(params).items() if x is not before.get(k)]:
         raise ValueError(
             f"fun changed {paths.preview(changed)} in place, which would be lost. Pass only the "
@@ -84,7 +102,7 @@ def _call_purely(fun: Callable[..., Any], params: Any, args: Any, kwargs: Any) -
     return out
 
 
-def _slices(gradient: cotangents.Node, name: str) -> Any:
+def _slices(gradient: cotangents.Node, name: str) -> IndexedSlices:
     try:
         if not np.ndim(gradient.value):
             raise cotangents.NotSparseError("it is a scalar")
@@ -97,8 +115,7 @@ def _slices(gradient: cotangents.Node, name: str) -> Any:
         ) from None
 
 
-def _or_no_gradient(x: Any) -> Any:
+def _or_no_gradient(x: object) -> object:
     if is_float(x):
         return x
-    is_array = isinstance(x, jax.Array | np.ndarray)
-    return np.zeros(x.shape, jax.dtypes.float0) if is_array else None
+    return np.zeros(x.shape, jax.dtypes.float0) if isinstance(x, jax.Array | np.ndarray) else None

@@ -1,8 +1,8 @@
 """Parameter groups, with inherited settings."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,13 @@ import optax
 from optaxx._foundations import checks, masks, paths
 from optaxx._foundations.dtypes import is_float, wide_dtype
 from optaxx._foundations.leaves import Leaves, addable
-from optaxx._foundations.slices import IndexedSlices, is_sparse
+from optaxx._foundations.slices import IndexedSlices, Leaf, is_sparse
 from optaxx._foundations.states import FrozenState
+from optaxx._foundations.transform import Inner, Optimizer, as_transformation, transformation
+from optaxx._foundations.types import Scalar, Schedule, Tree
+
+Settings = Mapping[str, object]
+_Known = Mapping[str, inspect.Parameter]
 
 _OWN_KEYS = ("mask", "lr_scale", "frozen")
 # The labels are saved with the state. This one sorts first, so `metrics` shows its rate.
@@ -20,7 +25,7 @@ _DEFAULTS = "defaults"
 
 
 def param_groups(
-    optimizer: Callable[..., Any], groups: Sequence[Mapping[str, Any]], **defaults: Any
+    optimizer: Callable[..., Optimizer], groups: Sequence[Settings], **defaults: object
 ) -> optax.GradientTransformationExtraArgs:
     """One optimizer with different settings for different leaves.
 
@@ -49,7 +54,7 @@ def param_groups(
         raise TypeError("optimizer must be a factory, such as adam rather than adam().")
     known = inspect.signature(optimizer).parameters
     _check_keys("defaults", defaults, known, ())
-    transforms: dict[Any, Any] = {_DEFAULTS: optimizer(**defaults)}
+    made = {_DEFAULTS: optimizer(**defaults)}
     for i, group in enumerate(groups):
         name = f"groups[{i}]"
         if not isinstance(group, Mapping) or group.get("mask") is None:
@@ -57,14 +62,16 @@ def param_groups(
         masks.check(f"{name}['mask']", group["mask"])
         _check_keys(name, group, known, _OWN_KEYS)
         if not group.get("frozen"):
-            transforms[f"group{i}"] = optimizer(**_settings(name, group, defaults, known))
+            made[f"group{i}"] = optimizer(**_settings(name, group, defaults, known))
         elif unused := sorted(group.keys() - {"mask", "frozen"}):
             raise ValueError(f"{name} is frozen, so {paths.preview(unused)} has no effect.")
         else:
-            transforms[f"group{i}"] = _frozen()
-    transforms = {k: checks.transformation("optimizer()", v) for k, v in transforms.items()}
+            made[f"group{i}"] = _frozen()
+    transforms: dict[Hashable, optax.GradientTransformation] = {
+        label: as_transformation("optimizer()", tx) for label, tx in made.items()
+    }
 
-    def partition(tree: Any) -> optax.GradientTransformationExtraArgs:
+    def partition(tree: Tree) -> Inner:
         leaves, structure = jax.tree.flatten(tree, is_leaf=paths.is_leaf)
         labels = [None if x is None else _DEFAULTS for x in leaves]
         for i, group in enumerate(groups):
@@ -74,20 +81,20 @@ def param_groups(
                     labels[j] = f"group{i}"
             if f"group{i}" not in labels and any(map(is_float, leaves)):
                 raise ValueError(f"groups[{i}] gets no leaf that an earlier one did not take.")
-        return optax.partition(transforms, lambda _: structure.unflatten(labels))
+        return cast(Inner, optax.partition(transforms, lambda _: structure.unflatten(labels)))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        Leaves(updates, params)  # Checks the trees, and names what does not fit.
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
+        grads = Leaves(updates, params)  # Checks the trees, and names what does not fit.
         tx = partition(updates if params is None else params)
-        out, state = tx.update(updates, state, params, **extra)
+        out, state = tx.update(grads.replace(grads), state, params, **extra)
         return addable(out), state
 
-    return optax.GradientTransformationExtraArgs(
-        lambda params: partition(params).init(params), update
-    )
+    return transformation(lambda params: partition(params).init(params), update)
 
 
-def _check_keys(name: str, settings: Any, known: Any, own: Sequence[str]) -> None:
+def _check_keys(name: str, settings: Settings, known: _Known, own: Sequence[str]) -> None:
     if any(p.kind is p.VAR_KEYWORD for p in known.values()):
         return  # The factory will judge them.
     if unknown := [key for key in settings if key not in known and key not in own]:
@@ -97,7 +104,7 @@ def _check_keys(name: str, settings: Any, known: Any, own: Sequence[str]) -> Non
         )
 
 
-def _settings(name: str, group: Any, defaults: Any, known: Any) -> dict[str, Any]:
+def _settings(name: str, group: Settings, defaults: Settings, known: _Known) -> Settings:
     settings = {**defaults, **{k: v for k, v in group.items() if k not in _OWN_KEYS}}
     if "lr_scale" in group:
         scale = checks.number(f"{name}['lr_scale']", group["lr_scale"], at_least=0)
@@ -105,19 +112,22 @@ def _settings(name: str, group: Any, defaults: Any, known: Any) -> dict[str, Any
         rate = settings.get("learning_rate", built_in)
         if rate is None or rate is inspect.Parameter.empty:
             raise ValueError(f"{name} has an lr_scale, but there is no learning_rate.")
+        rate = cast(Schedule | Scalar, rate)
         scaled = (lambda count: scale * rate(count)) if callable(rate) else scale * rate
         settings["learning_rate"] = scaled
     return settings
 
 
 def _frozen() -> optax.GradientTransformation:
-    def zero(g: Any) -> Any:
+    def zero(g: Leaf) -> Leaf:
         if is_sparse(g):
             return IndexedSlices([], jnp.zeros(0, wide_dtype(g)), g.shape, g.axis)
         return jnp.zeros_like(g, wide_dtype(g))
 
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
+    def update(
+        updates: Tree, state: FrozenState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, FrozenState]:
         leaves = Leaves(updates)
         return leaves.replace(map(zero, leaves)), state
 
-    return optax.GradientTransformation(lambda params: FrozenState(), update)
+    return transformation(lambda params: FrozenState(), update)

@@ -1,18 +1,17 @@
 """Lookahead over ordinary parameter trees."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks, nesting, paths, states
-from optaxx._foundations.checks import Scalar
 from optaxx._foundations.copies import wide_copy
-from optaxx._foundations.dtypes import like, widen
-from optaxx._foundations.guard import Guard
+from optaxx._foundations.dtypes import distance, like, widen
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.slices import dense
+from optaxx._foundations.transform import as_inner, transformation
+from optaxx._foundations.types import Scalar, Tree
+from optaxx._foundations.verdict import Verdict
 
 
 def lookahead(
@@ -47,19 +46,19 @@ def lookahead(
         >>> print(tx.update(jnp.array([4.0, -8.0]), tx.init(w), w)[0])
         [-1.  2.]
     """
-    checked = checks.transformation("inner", inner)
+    checked = as_inner("inner", inner)
     period = checks.integer("period", period, at_least=1)
     alpha = checks.number("alpha", alpha, at_least=0, at_most=1)
 
-    def init(params: optax.Params) -> states.LookaheadState:
-        inner_state = checked.init(params)
-        nesting.require_every_step("lookahead", inner_state)
-        slow = per_weight(wide_copy, params)
-        return states.LookaheadState(jnp.zeros((), jnp.int32), slow, inner_state)
+    def init(params: Tree) -> states.LookaheadState:
+        phase, slow = jnp.zeros((), jnp.int32), per_weight(wide_copy, params)
+        return nesting.check_order(states.LookaheadState(phase, slow, checked.init(params)))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: Tree, state: states.LookaheadState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, states.LookaheadState]:
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
-        steps, guard = Leaves(out, params), Guard.of(extra)
+        steps, verdict = Leaves(out, params), Verdict.of(state)
         first, sync = state.phase == 0, state.phase + 1 >= period
         weights, slows, moves = steps.weights("lookahead"), steps.of(state.slow), []
         pruning = [
@@ -68,13 +67,14 @@ def lookahead(
         for i, (step, weight, old) in enumerate(zip(steps, weights, slows, strict=True)):
             step, weight = dense(step, old), widen(weight)
             # Not written at the sync, which would make XLA store the step for two readers.
-            slow = slows[i] = guard.hold(old, jnp.where(first, weight, old))
+            slow = slows[i] = verdict.keep(jnp.where(first, weight, old).astype(old.dtype), old)
             keep = like(jnp.where(sync, alpha, 1.0), slow)
             for pruned in pruning:  # These weights stay where `prune` sends them.
                 keep = jnp.where(pruned.get(steps.names[i], False), 1, keep)
-            moves.append(keep * step + (1 - keep) * (slow - weight))
+            moves.append(keep * step + (1 - keep) * distance(slow, weight))
         phase = jnp.where(sync, 0, state.phase + 1)
         slow = steps.replace(slows, state.slow)
-        return steps.replace(moves), states.LookaheadState(phase, slow, inner_state)
+        new_state = states.LookaheadState(phase, slow, inner_state)
+        return steps.replace(moves), verdict.vouch(new_state, "slow")
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)

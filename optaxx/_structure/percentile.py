@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,10 @@ import numpy as np
 
 from optaxx._foundations import cpu, norms
 from optaxx._foundations.dtypes import wide_dtype
+from optaxx._foundations.types import Scalar
 
 
-def threshold(arrays: Sequence[jax.Array], percentile: Any) -> jax.Array:
+def threshold(arrays: Sequence[jax.Array], percentile: Scalar) -> jax.Array:
     """The magnitude below which lie the same entries as below NumPy's percentile.
 
     That is the first entry at or above the interpolated value. Non-negative floats sort as
@@ -28,6 +28,12 @@ def threshold(arrays: Sequence[jax.Array], percentile: Any) -> jax.Array:
         rank = jnp.minimum(rank, counter.type(size - 1))
     else:
         rank = counter.type(math.ceil((size - 1) * Fraction(str(percentile)) / 100))
+    return _nth_smallest([jax.lax.stop_gradient(x) for x in arrays], rank)
+
+
+@jax.jit  # So that the loop is compiled once for each shape outside `jit` too.
+def _nth_smallest(arrays: list[jax.Array], rank: jax.Array) -> jax.Array:
+    counter = rank.dtype
     dtype = jnp.finfo(jnp.result_type(*map(wide_dtype, arrays))).dtype
     bits = np.dtype(f"int{8 * dtype.itemsize}")
 
@@ -45,7 +51,7 @@ def threshold(arrays: Sequence[jax.Array], percentile: Any) -> jax.Array:
         )
         return jnp.stack([norms.over_shards(count) for count in counts]).sum()
 
-    def refine(i: Any, found: jax.Array) -> jax.Array:
+    def refine(i: jax.Array, found: jax.Array) -> jax.Array:
         trial = found | (bits.type(1) << (8 * bits.itemsize - 2 - i).astype(bits))
         limit = trial.view(dtype)
         return jnp.where(jnp.isfinite(limit) & (count_below(limit) <= rank), trial, found)

@@ -1,18 +1,18 @@
 """Magnitude pruning."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks, masks, nesting, paths, rows
 from optaxx._foundations.dtypes import widen
-from optaxx._foundations.guard import Guard
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import dense, is_sparse
+from optaxx._foundations.slices import Leaf, dense, is_sparse, with_values
 from optaxx._foundations.states import PruneState
+from optaxx._foundations.transform import as_inner, transformation
+from optaxx._foundations.types import Scalar, T, Tree
+from optaxx._foundations.verdict import Verdict
 from optaxx._structure.percentile import threshold
 
 
@@ -53,26 +53,31 @@ def prune(
         >>> print(apply_pruning(w, tx.init(w)).ravel())
         [4. 0. 0. 3.]
     """
-    checked = checks.transformation("inner", inner)
+    checked = as_inner("inner", inner)
     mask, period = masks.check("mask", mask), checks.integer("period", period, at_least=1)
     gradual = callable(percentile) or isinstance(percentile, jax.Array)
 
-    def percentile_at(count: Any) -> Any:
+    def percentile_at(count: jax.Array | int) -> Scalar:
         value = percentile(count) if callable(percentile) else percentile
         return checks.number("percentile", value, at_least=0, below=100)
 
     percentile_at(0)
 
-    def thresholds(weights: list[Any], count: jax.Array) -> list[jax.Array]:
+    def thresholds(weights: list[jax.Array], count: jax.Array) -> list[jax.Array]:
         if per_tensor:
             return [threshold([w], percentile_at(count)) for w in weights]
         return [threshold(weights, percentile_at(count))] * len(weights)
 
-    def init(params: optax.Params) -> Any:
+    def no_thresholds(weights: list[jax.Array], count: jax.Array) -> list[jax.Array]:
+        return [jnp.zeros_like(x) for x in jax.eval_shape(thresholds, weights, count)]
+
+    def init(params: Tree) -> PruneState:
         inner_state, count = checked.init(params), jnp.zeros((), jnp.int32)
-        nesting.require_every_step("prune", inner_state)
         leaves = Leaves(params)
-        weights, pruned = ([jnp.asarray(w) for w in leaves], per_weight(lambda _: None, params))
+        weights, pruned = (
+            [jnp.asarray(w) for w in leaves.arrays()],
+            per_weight(lambda _: None, params),
+        )
         flags = [w.ndim > 1 for w in weights] if mask is None else leaves.selected(mask)
         chosen = {i: w for i, w in enumerate(weights) if flags[i] and w.size}
         if chosen:
@@ -81,32 +86,33 @@ def prune(
             pruned = leaves.replace(new, pruned)
         elif weights:
             raise ValueError(f"prune's mask selects none of {paths.preview(leaves.names)}.")
-        return PruneState(count if gradual else None, pruned, inner_state)
+        return nesting.check_order(PruneState(count if gradual else None, pruned, inner_state))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(
+        updates: Tree, state: PruneState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, PruneState]:
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
-        leaves, count = Leaves(out, params), state.count
+        leaves, count, verdict = Leaves(out, params), state.count, Verdict.of(state)
         weights, steps = leaves.weights("prune"), list(leaves)
-        pruned = leaves.aligned(state.pruned)
-        chosen = [i for i, x in enumerate(pruned) if x is not None]
-        if gradual and chosen:
-            targets = [jnp.asarray(weights[i]) for i in chosen]
-            none = optax.tree.zeros_like(jax.eval_shape(thresholds, targets, count))
+        everything = leaves.optional(state.pruned)
+        pruned = {i: x for i, x in enumerate(everything) if x is not None}
+        if gradual and count is not None and pruned:
+            targets = [jnp.asarray(weights[i]) for i in pruned]
             # Only the thresholds pass through the `cond`, so the other steps copy nothing.
-            limits = jax.lax.cond(count % period == 0, thresholds, lambda *_: none, targets, count)
-            for i, w, limit in zip(chosen, targets, limits, strict=True):
-                pruned[i] = Guard.of(extra).hold(pruned[i], pruned[i] | (abs(w) < limit))
+            limits = jax.lax.cond(count % period == 0, thresholds, no_thresholds, targets, count)
+            for i, w, limit in zip(pruned, targets, limits, strict=True):
+                pruned[i] = verdict.keep(pruned[i] | (abs(w) < limit), pruned[i])
                 steps[i] = dense(steps[i], w)
             count = optax.safe_increment(count)
-        for i in chosen:
-            steps[i] = _to_zero(steps[i], weights[i], pruned[i])
-        state = PruneState(count, leaves.replace(pruned, state.pruned), inner_state)
-        return leaves.replace(steps), state
+        for i, x in pruned.items():
+            steps[i] = _to_zero(steps[i], weights[i], x)
+        new = leaves.replace(map(pruned.get, range(len(everything))), state.pruned)
+        return leaves.replace(steps), verdict.vouch(PruneState(count, new, inner_state), "pruned")
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)
 
 
-def apply_pruning(params: optax.Params, opt_state: optax.OptState) -> Any:
+def apply_pruning(params: T, opt_state: Tree) -> T:
     """Zeroes the pruned weights at once. With no `prune` in the chain it changes nothing.
 
     Args:
@@ -122,9 +128,8 @@ def apply_pruning(params: optax.Params, opt_state: optax.OptState) -> Any:
         [[0. 2.]]
     """
     weights = paths.named(params)
+    nesting.check_order(opt_state, using=(PruneState,))
     for found in nesting.find(opt_state, PruneState):
-        if found.later_links():
-            raise ValueError("prune is followed by another link. Put that link inside it.")
         for name, pruned in paths.named(found.state.pruned).items():
             if name not in weights or jnp.shape(weights[name]) != pruned.shape:
                 raise ValueError(f"params has no leaf {name!r} of shape {pruned.shape}.")
@@ -132,10 +137,10 @@ def apply_pruning(params: optax.Params, opt_state: optax.OptState) -> Any:
     return paths.updated(params, weights)
 
 
-def _to_zero(step: Any, weight: Any, pruned: jax.Array) -> Any:
+def _to_zero(step: Leaf, weight: jax.Array, pruned: jax.Array) -> Leaf:
     """The step, changed to take the pruned weights to zero."""
     if not is_sparse(step):
         return jnp.where(pruned, -widen(weight), step)
     step = step.coalesce()
     weight, pruned = (rows.take(x, step.indices, step.axis) for x in (weight, pruned))
-    return step._holding(_to_zero(step.values, weight, pruned))
+    return with_values(step, jnp.where(pruned, -widen(weight), step.values))

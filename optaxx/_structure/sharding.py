@@ -1,7 +1,6 @@
 """Splitting the optimizer's state over the data-parallel devices."""
 
 import math
-from typing import Any
 
 import jax
 import jax.core
@@ -10,9 +9,11 @@ import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from optaxx._foundations import checks
-from optaxx._foundations.dtypes import is_float
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.slices import is_sparse
+from optaxx._foundations.ownership import owners
+from optaxx._foundations.slices import Leaf, is_sparse
+from optaxx._foundations.transform import as_inner, transformation
+from optaxx._foundations.types import Tree
 
 
 def shard_state(
@@ -40,33 +41,54 @@ def shard_state(
         >>> optax.tree.get(state, "mu").sharding.spec[0]
         'data'
     """
-    checked = checks.transformation("inner", inner)
+    checked = as_inner("inner", inner)
     checks.choice("axis", axis, mesh.axis_names)
     explicit = mesh.axis_types[mesh.axis_names.index(axis)] == AxisType.Explicit
 
-    def split(x: Any, like: Any) -> Any:
-        """`x`, sharded as the state of the weight `like` should be."""
-        if not is_float(like) or is_sparse(x) or x is None:
-            return x
-        sharding = NamedSharding(mesh, _split_spec(like, mesh, axis, explicit))
+    # A constraint cannot say "anything but this axis". A manual region can.
+    none = PartitionSpec()
+    gather = jax.jit(
+        lambda xs: jax.shard_map(
+            lambda x: x, mesh=mesh, in_specs=none, out_specs=none, axis_names={axis}
+        )(xs)
+    )
+
+    def place(x: jax.Array | jax.ShapeDtypeStruct, spec: PartitionSpec) -> Tree:
+        sharding = NamedSharding(mesh, spec)
         if isinstance(x, jax.ShapeDtypeStruct):
             return x.update(sharding=sharding)
-        if explicit or not isinstance(x, jax.core.Tracer):
-            return jax.device_put(x, sharding) if not explicit else jax.reshard(x, sharding)
-        return jax.lax.with_sharding_constraint(x, sharding)
+        if explicit:
+            return jax.reshard(x, sharding)
+        if isinstance(x, jax.core.Tracer):
+            return jax.lax.with_sharding_constraint(x, sharding)
+        return jax.device_put(x, sharding)
 
-    def init(params: optax.Params) -> optax.OptState:
-        state = checked.init(jax.tree.map(split, params, params))
-        if not explicit:  # Under `jit`, automatic sharding does not follow `zeros_like`.
-            weights = {jnp.shape(w): w for w in Leaves(params)}
-            state = jax.tree.map(lambda x: split(x, weights.get(jnp.shape(x))), state)
-        return jax.tree.map(lambda x: _on_mesh(x, mesh), state)
+    def split(x: Leaf, weight: jax.Array) -> Tree:
+        """`x`, sharded as the state of `weight` should be."""
+        return x if is_sparse(x) else place(x, _split_spec(weight, mesh, axis, explicit))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def init(params: Tree) -> Tree:
+        leaves = Leaves(params)
+        weights = leaves.arrays()
+        state = checked.init(leaves.replace(map(split, weights, weights)))
+        arrays, structure = jax.tree.flatten(state)
+        # Under `jit`, automatic sharding does not follow `zeros_like`.
+        for j, owner in enumerate([] if explicit else owners(state, checked.init, leaves)):
+            if owner and owner.weight is not None and owner.axis is not None:
+                weight, x = weights[owner.weight], arrays[j]
+                spec = _split_spec(weight, mesh, axis, explicit)
+                if x.shape != weight.shape:  # Only its rows are the weight's.
+                    spec = PartitionSpec(*[None] * owner.axis, spec[0])
+                arrays[j] = place(x, spec)
+        return structure.unflatten(_on_mesh(x, mesh) for x in arrays)
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
         grads = Leaves(updates, params)
         weights = grads.weights("shard_state")
+        updates = grads.replace(map(split, grads, weights) if explicit else grads)
         if explicit:
-            updates = grads.replace(map(split, grads, weights))
             params = grads.replace(map(split, weights, weights), params)
         out, state = checked.update(updates, state, params, **extra)
         steps = grads.of(out)
@@ -74,33 +96,30 @@ def shard_state(
         if explicit:
             whole = [jax.reshard(steps[i], jax.typeof(weights[i]).sharding) for i in dense]
         else:
-            # A constraint cannot say "anything but this axis". A manual region can.
-            none = PartitionSpec()
-            gather = jax.shard_map(
-                lambda x: x, mesh=mesh, in_specs=none, out_specs=none, axis_names={axis}
-            )
-            whole = jax.jit(gather)([steps[i] for i in dense])
+            whole = gather([steps[i] for i in dense])
         for i, x in zip(dense, whole, strict=True):
             steps[i] = x
         return grads.replace(steps, out), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return transformation(init, update)
 
 
-def _on_mesh(x: Any, mesh: Mesh) -> Any:
+def _on_mesh(x: object, mesh: Mesh) -> object:
     """Replicates a counter, which on one device would make the second step compile again."""
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed:
         return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
     return x
 
 
-def _split_spec(weight: Any, mesh: Mesh, axis: str, explicit: bool) -> PartitionSpec:
+def _split_spec(weight: jax.Array, mesh: Mesh, axis: str, explicit: bool) -> PartitionSpec:
     """The weight's own spec, as far as it is known, with `axis` added to one dimension."""
     shape, traced = jnp.shape(weight), isinstance(weight, jax.core.Tracer)
     sharding = getattr(jax.typeof(weight) if traced else weight, "sharding", None)
     own = [*getattr(sharding, "spec", ()), *[None] * len(shape)][: len(shape)]
     names = [(x,) if isinstance(x, str) else x or () for x in own]
-    spec: list[Any] = [PartitionSpec.UNCONSTRAINED] * len(shape) if traced and not explicit else own
+    spec: list[object] = (
+        [PartitionSpec.UNCONSTRAINED] * len(shape) if traced and not explicit else own
+    )
     if not any(axis in taken for taken in names):
         for i, taken in enumerate(names):
             if shape[i] % math.prod(mesh.shape[name] for name in (*taken, axis)) == 0:

@@ -4,14 +4,15 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 import optaxx
+from optaxx._foundations.types import T
 from optaxx.demo import _model, _plot, _text, _training
 
 
@@ -57,14 +58,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"Wrote {args.plot}")
 
 
-def _or_exit(flag: str, fn: Any, path: Path) -> Any:
+def _or_exit(flag: str, fn: Callable[[Path], T], path: Path) -> T:
     try:
         return fn(path)
     except (OSError, ValueError) as error:
         sys.exit(f"{flag} {path}: {getattr(error, 'strerror', error)}.")
 
 
-def _train(tx: Any, step: Any, corpus: _text.Corpus, steps: int) -> list[dict[str, float]]:
+def _train(
+    tx: optax.GradientTransformation, step: _training.Step, corpus: _text.Corpus, steps: int
+) -> list[dict[str, float]]:
     params = _model.init()
     state, losses, log = tx.init(params), [], []
     for attempt, batch in zip(range(1, steps + 1), _training.batches(corpus), strict=False):
@@ -84,7 +87,9 @@ def _train(tx: Any, step: Any, corpus: _text.Corpus, steps: int) -> list[dict[st
     return log
 
 
-def _step_times(contenders: list[Any], corpus: _text.Corpus) -> list[float]:
+def _step_times(
+    contenders: list[tuple[optax.GradientTransformation, _training.Step]], corpus: _text.Corpus
+) -> list[float]:
     """Median seconds a step, the contenders taking turns on the same batches."""
     runs = [(_model.init(), tx.init(_model.init())) for tx, _ in contenders]
     times: list[list[float]] = [[] for _ in contenders]

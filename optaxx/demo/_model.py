@@ -1,7 +1,5 @@
 """Predicts the next byte from hashed n-grams of the last few, computing in float16."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ import optax
 
 ROWS, WIDTH, ORDER, HIDDEN = 2**18, 32, 6, 256
 Batch = tuple[np.ndarray, np.ndarray]
+Params = dict[str, jax.Array]
 
 
 def batch(data: np.ndarray, positions: np.ndarray) -> Batch:
@@ -21,19 +20,19 @@ def batch(data: np.ndarray, positions: np.ndarray) -> Batch:
     return np.stack(ids, axis=1).astype(np.int32), data[positions].astype(np.int32)
 
 
-def init() -> dict[str, Any]:
+def init() -> Params:
     """Float32 weights. The table starts at zero, so an unseen n-gram says nothing."""
     normal, keys = jax.nn.initializers.lecun_normal(), jax.random.split(jax.random.key(0))
-    layers = {
+    return {
+        "table": jnp.zeros((ROWS, WIDTH)),
         "hidden": normal(keys[0], (ORDER * WIDTH, HIDDEN)),
         "hidden_bias": jnp.full((1, HIDDEN), 0.01, jnp.float32),
         "output": normal(keys[1], (HIDDEN, 256)),
         "output_bias": jnp.zeros((1, 256)),
     }
-    return {"table": jnp.zeros((ROWS, WIDTH)), "layers": layers}
 
 
-def loss(rows: jax.Array, layers: Any, targets: Any) -> jax.Array:
+def loss(rows: jax.Array, layers: Params, targets: np.ndarray) -> jax.Array:
     """The mean cross-entropy in nats, given the looked-up rows."""
     rows, p = jax.tree.map(lambda x: x.astype(jnp.float16), (rows, layers))
     hidden = jax.nn.relu(rows.reshape(len(rows), -1) @ p["hidden"] + p["hidden_bias"])

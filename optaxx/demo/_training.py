@@ -1,7 +1,7 @@
 """The demo's optimizer and train step, and their nearest match in stock optax."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
@@ -13,11 +13,13 @@ from optaxx.demo._text import Corpus
 
 BATCH = 512
 _LAYER_RATE, _TABLE_RATE = 0.01, 3.0
-_LABELS = {"table": "table", "layers": "layers"}
-Step = Callable[[Any, Any, _model.Batch], tuple[Any, Any, jax.Array]]
+_LAYERS = ("hidden", "hidden_bias", "output", "output_bias")
+_LABELS = {"table": "table", **dict.fromkeys(_LAYERS, "layers")}
+_Stepped = tuple[_model.Params, optax.OptState, jax.Array]
+Step = Callable[[_model.Params, optax.OptState, _model.Batch], _Stepped]
 
 
-def optimizer(steps: int, state_dtype: Any = None) -> optax.GradientTransformation:
+def optimizer(steps: int, state_dtype: str | None = None) -> optax.GradientTransformation:
     """Adamax with LAMB's trust ratio for the layers, sparse momentum for the table."""
     layers = optax.chain(
         optaxx.scale_by_adamax(state_dtype=state_dtype),
@@ -36,29 +38,29 @@ def optimizer(steps: int, state_dtype: Any = None) -> optax.GradientTransformati
 def train_step(tx: optax.GradientTransformation) -> Step:
     """A step whose cost follows the batch, not the table."""
 
-    def step(params: Any, state: Any, batch: _model.Batch) -> Any:
+    def step(params: _model.Params, state: optax.OptState, batch: _model.Batch) -> _Stepped:
         ids, targets = batch
 
-        def scaled_loss(rows: jax.Array, layers: Any) -> Any:
+        def scaled_loss(rows: jax.Array, layers: _model.Params) -> tuple[jax.Array, jax.Array]:
             loss = _model.loss(rows, layers, targets)
             return optaxx.scale_loss(loss, state), loss
 
         grad = jax.grad(scaled_loss, argnums=(0, 1), has_aux=True)
-        (rows, layers), loss = grad(params["table"][ids], params["layers"])
+        (rows, layers), loss = grad(params["table"][ids], _layers(params))
         table = optaxx.IndexedSlices(ids, rows, params["table"].shape)
-        grads: Any = {"table": table, "layers": layers}
+        grads = {"table": table, **layers}
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
+        return cast(_model.Params, optax.apply_updates(params, updates)), state, loss
 
     return jax.jit(step, donate_argnums=(0, 1))
 
 
 def stock_optax(steps: int) -> tuple[optax.GradientTransformation, Step]:
     """The same model in optax alone: dense momentum, and a loss scale that is fixed."""
-    matrices = {"hidden": True, "output": True, "hidden_bias": False, "output_bias": False}
+    matrices = {name: name in ("hidden", "output") for name in _LABELS}
     layers = optax.chain(
         optax.scale_by_adamax(),
-        optax.masked(optax.scale_by_trust_ratio(), {"table": False, "layers": matrices}),
+        optax.masked(optax.scale_by_trust_ratio(), matrices),
         optax.scale_by_learning_rate(_schedule(_LAYER_RATE, steps)),
     )
     table = optax.sgd(_schedule(_TABLE_RATE, steps), momentum=0.9)
@@ -69,10 +71,10 @@ def stock_optax(steps: int) -> tuple[optax.GradientTransformation, Step]:
     )
     tx = optax.apply_if_finite(chain, max_consecutive_errors=steps)
 
-    def step(params: Any, state: Any, batch: _model.Batch) -> Any:
+    def step(params: _model.Params, state: optax.OptState, batch: _model.Batch) -> _Stepped:
         loss, grads = jax.value_and_grad(lambda p: 2.0**14 * _loss(p, batch))(params)
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss / 2.0**14
+        return cast(_model.Params, optax.apply_updates(params, updates)), state, loss / 2.0**14
 
     return tx, jax.jit(step, donate_argnums=(0, 1))
 
@@ -86,7 +88,7 @@ def batches(corpus: Corpus) -> Iterator[_model.Batch]:
             yield _model.batch(corpus.data, order[start : start + BATCH])
 
 
-def held_out_loss(params: Any, corpus: Corpus) -> float:
+def held_out_loss(params: _model.Params, corpus: Corpus) -> float:
     """The mean loss over all held-out bytes, in nats."""
     parts = np.array_split(corpus.held_out, 1 + len(corpus.held_out) // 8192)
     losses = [_loss(params, _model.batch(corpus.data, part)) for part in parts]
@@ -94,9 +96,13 @@ def held_out_loss(params: Any, corpus: Corpus) -> float:
 
 
 @jax.jit
-def _loss(params: Any, batch: _model.Batch) -> jax.Array:
+def _loss(params: _model.Params, batch: _model.Batch) -> jax.Array:
     ids, targets = batch
-    return _model.loss(params["table"][ids], params["layers"], targets)
+    return _model.loss(params["table"][ids], _layers(params), targets)
+
+
+def _layers(params: _model.Params) -> _model.Params:
+    return {name: params[name] for name in _LAYERS}
 
 
 def _schedule(peak: float, steps: int) -> optax.Schedule:

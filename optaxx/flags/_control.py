@@ -3,21 +3,25 @@
 import argparse
 import dataclasses
 import re
-from typing import Any
+from typing import TypeVar
 
 import jax
 import optax
 
 from optaxx._control.plateau import Plateau, scale_on_plateau
 from optaxx._control.stopping import EarlyStopping
-from optaxx._foundations import checks, masks, paths
+from optaxx._foundations import masks, paths
 from optaxx._foundations.masks import Mask
+from optaxx._foundations.transform import as_transformation
+from optaxx._foundations.types import Tree
 from optaxx._structure.pruning import prune
 from optaxx.flags import _parsing
 from optaxx.flags._parsing import Args, Flag, boolean, real, whole
 
+_Number = TypeVar("_Number", int, float)
 
-def _percentile(value: Any) -> int:
+
+def _percentile(value: object) -> int:
     return whole()(real(below=100)(value))
 
 
@@ -64,15 +68,17 @@ class Control:
 
     stopping: EarlyStopping
     plateau: Plateau
-    devices: list[Any]
+    devices: list[jax.Device]  # pyright: ignore[reportInvalidTypeForm]
     eval_bleu: bool
     loss_beam: int | None
     _percentile: int
     _mask: Mask
 
-    def wrap(self, optimizer: optax.GradientTransformation) -> Any:
+    def wrap(
+        self, optimizer: optax.GradientTransformation
+    ) -> optax.GradientTransformationExtraArgs:
         """The optimizer with the plateau and any pruning. A loss scale goes outside."""
-        tx = optax.chain(checks.transformation("optimizer", optimizer), self.plateau)
+        tx = optax.chain(as_transformation("optimizer", optimizer), self.plateau)
         return prune(tx, self._percentile, mask=self._mask) if self._percentile > 0 else tx
 
 
@@ -105,9 +111,9 @@ def control_from_args(args: Args) -> Control:
         >>> control.stopping
         EarlyStopping(max_hours=2.0, loss_patience=None, score_patience=None)
     """
-    a = argparse.Namespace(**_parsing.read(args, _FLAGS))
+    a = _parsing.read(args, _FLAGS)
 
-    def limit(value: Any, lowest: int = 0) -> Any:
+    def limit(value: _Number, lowest: int = 0) -> _Number | None:
         return value if value >= lowest else None
 
     return Control(
@@ -125,7 +131,7 @@ def control_from_args(args: Args) -> Control:
     )
 
 
-def _devices(wanted: int | None) -> list[Any]:
+def _devices(wanted: int | None) -> list[jax.Device]:  # pyright: ignore[reportInvalidTypeForm]
     devices = jax.local_devices()
     if wanted is not None and wanted > len(devices):
         raise ValueError(
@@ -136,7 +142,7 @@ def _devices(wanted: int | None) -> list[Any]:
 
 
 def _prunable(kind: str) -> Mask:
-    def mask(params: Any) -> Any:
+    def mask(params: Tree) -> Tree:
         pattern = _KINDS.get(kind.lower(), re.escape(kind))
         tables = paths.equinox_layers(params, "Embedding") if kind.lower() == "embed" else ()
         flags = [

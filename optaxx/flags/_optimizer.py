@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-from typing import Any
 
 import optax
 
@@ -12,12 +11,12 @@ from optaxx.flags._parsing import Args, Flag, boolean, one_of, real, whole
 from optaxx.recipes import _deberta, _deberta_schedules
 
 
-def _warmup(value: Any) -> float:
+def _warmup(value: object) -> float:
     number = real()(value)
     return number if number == -1 else real(at_least=0)(value)
 
 
-def _pattern(value: Any) -> Any:
+def _pattern(value: object) -> masks.Mask:
     return masks.check("the value", "|".join(value) if isinstance(value, list) else value)
 
 
@@ -82,4 +81,4 @@ def optimizer_from_args(
         >>> tx = optimizer_from_args({"learning_rate": "5e-5", "fp16": "yes"}, 1000)
     """
     settings = _parsing.read(args, _FLAGS)
-    return _deberta.deberta(total_steps, accumulation_steps=accumulation_steps, **settings)
+    return _deberta.deberta(total_steps, accumulation_steps=accumulation_steps, **vars(settings))

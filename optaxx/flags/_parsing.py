@@ -4,20 +4,20 @@ import argparse
 import difflib
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 from optaxx._foundations import checks
 
-Args = argparse.Namespace | Mapping[str, Any]
+Args = argparse.Namespace | Mapping[str, object]
 
 
 class Flag(NamedTuple):
-    convert: Callable[[Any], Any]  # Raises ValueError or TypeError.
-    default: Any
+    convert: Callable[[object], object]  # Raises ValueError or TypeError.
+    default: object
     help: str
 
 
-def boolean(value: Any) -> bool:
+def boolean(value: object) -> bool:
     word = str(value).strip().lower()
     if word in ("true", "t", "yes", "y", "on", "1"):
         return True
@@ -26,15 +26,15 @@ def boolean(value: Any) -> bool:
     raise ValueError(f"the value must be true or false, got {value!r}.")
 
 
-def real(**bounds: Any) -> Callable[[Any], float]:
-    return lambda value: checks.number("the value", _float(value), **bounds)
+def real(**bounds: Unpack[checks.Bounds]) -> Callable[[object], float]:
+    return lambda value: float(checks.number("the value", _float(value), **bounds))
 
 
-def whole(at_least: int = -(2**31)) -> Callable[[Any], int]:
-    return lambda value: checks.integer("the value", _float(value), at_least=at_least)
+def whole(at_least: int = -(2**31)) -> Callable[[object], int]:
+    return lambda value: int(checks.integer("the value", _float(value), at_least=at_least))
 
 
-def one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
+def one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
     return lambda value: checks.choice("the value", str(value).strip().lower(), choices)
 
 
@@ -43,20 +43,21 @@ def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Flag]) -> 
     group = parser.add_argument_group(title)
     for name, flag in flags.items():
         spellings = dict.fromkeys([name, name.replace("_", "-"), name.replace("-", "_")])
-        bare: dict[str, Any] = {"nargs": "?", "const": True} if flag.convert is boolean else {}
+        bare = flag.convert is boolean
         group.add_argument(
             *(f"--{spelling}" for spelling in spellings),
             type=_for_argparse(flag.convert),
             default=flag.default,
             metavar="BOOL" if bare else "X",
             help=flag.help + ("" if flag.default is None else " (default: %(default)s)"),
-            **bare,
+            nargs="?" if bare else None,
+            const=True if bare else None,
         )
 
 
-def read(args: Args, flags: dict[str, Flag]) -> dict[str, Any]:
+def read(args: Args, flags: dict[str, Flag]) -> argparse.Namespace:
     """Every flag's value, under its name with underscores. Other keys are the caller's."""
-    given: dict[str, Any] = {}
+    given: dict[str, object] = {}
     for key, value in (args if isinstance(args, Mapping) else vars(args)).items():
         name = str(key).strip().lstrip("-").replace("-", "_").lower()
         if given.setdefault(name, value) is not value and given[name] != value:
@@ -72,18 +73,18 @@ def read(args: Args, flags: dict[str, Flag]) -> dict[str, Any]:
         for key in sorted(given.keys() - values.keys()):
             for name in difflib.get_close_matches(key, values.keys() - given.keys(), 1, 0.85):
                 warnings.warn(f"Ignoring {key!r}. Did you mean {name!r}?", stacklevel=3)
-    return values
+    return argparse.Namespace(**values)
 
 
-def _float(value: Any) -> Any:
+def _float(value: object) -> object:
     try:
         return float(value) if isinstance(value, str) else value
     except ValueError:
         return value  # The check that follows says that it is no number.
 
 
-def _for_argparse(convert: Callable[[Any], Any]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def _for_argparse(convert: Callable[[object], object]) -> Callable[[str], object]:
+    def parse(text: str) -> object:
         try:
             return convert(text)
         except (TypeError, ValueError) as error:

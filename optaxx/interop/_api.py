@@ -3,22 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import optax
-
 from optaxx._foundations import checks, paths
 from optaxx._foundations.masks import Mask
+from optaxx._foundations.types import T, Tree
 from optaxx.interop import _foreign, _native
 from optaxx.interop._conventions import CONVENTIONS
 
 
 def export_state(
-    opt_state: optax.OptState,
-    params: optax.Params,
+    opt_state: Tree,
+    params: Tree,
     convention: str,
     *,
-    names: Mapping[Any, str] | Sequence[str] | None = None,
+    names: Mapping[str, str] | Mapping[int, str] | Sequence[str] | None = None,
     transpose: Mask = None,
-    like: Mapping[str, Any] | None = None,
+    like: Mapping[str, object] | None = None,
     rule: str | None = None,
     betas: tuple[float, float] | None = None,
 ) -> dict[str, Any]:
@@ -48,24 +47,24 @@ def export_state(
         >>> print(*export_state(optaxx.adam().init(w), w, "popart"))
         Accl1___w Accl2___w Step___w
     """
-    options = {"names": names, "transpose": transpose, "rule": rule, "betas": betas}
-    if _is_native(convention, like=like, **options):
+    options = _foreign.Options(transpose=transpose, rule=rule, betas=betas)
+    if _is_native(convention, like=like, names=names, **options):
         return _native.export(opt_state)
-    return _foreign.export(opt_state, params, convention, like=like, **options)
+    return _foreign.export(opt_state, params, convention, like, names, options)
 
 
 def import_state(
-    saved: Mapping[str, Any],
-    opt_state: optax.OptState,
-    params: optax.Params,
+    saved: Mapping[str, object],
+    opt_state: T,
+    params: Tree,
     convention: str,
     *,
-    names: Mapping[Any, str] | Sequence[str] | None = None,
+    names: Mapping[str, str] | Mapping[int, str] | Sequence[str] | None = None,
     transpose: Mask = None,
     step: int | None = None,
     rule: str | None = None,
     betas: tuple[float, float] | None = None,
-) -> Any:
+) -> T:
     """Returns `opt_state` filled from `saved`, with its sharding.
 
     From another framework it sets the moments and every step count, those of schedules too.
@@ -96,13 +95,13 @@ def import_state(
     """
     if not isinstance(saved, Mapping):
         raise TypeError(f"saved must be a mapping, got {type(saved).__name__}.")
-    options = {"names": names, "transpose": transpose, "rule": rule, "betas": betas}
-    if _is_native(convention, step=step, **options):
+    options = _foreign.Options(transpose=transpose, rule=rule, betas=betas)
+    if _is_native(convention, step=step, names=names, **options):
         return _native.restore(saved, opt_state)
-    return _foreign.restore(saved, opt_state, params, convention, step=step, **options)
+    return _foreign.restore(saved, opt_state, params, convention, step, names, options)
 
 
-def _is_native(convention: str, **options: Any) -> bool:
+def _is_native(convention: str, **options: object) -> bool:
     if checks.choice("convention", convention, ["optaxx", *CONVENTIONS]) != "optaxx":
         return False
     if given := [name for name, value in options.items() if value is not None]:

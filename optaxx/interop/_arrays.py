@@ -1,22 +1,33 @@
 """Moving arrays in and out, without importing the frameworks that they come from."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 
-def to_numpy(x: Any) -> np.ndarray:
+class _Tensor(Protocol):
+    """PyTorch's or Paddle's."""
+
+    @property
+    def dtype(self) -> object: ...
+    def detach(self) -> Self: ...
+    def cpu(self) -> Self: ...
+    def float(self) -> Self: ...
+    def numpy(self) -> np.ndarray: ...
+
+
+def to_numpy(x: object) -> np.ndarray:
     """A contiguous copy, of a PyTorch or Paddle tensor too."""
     if hasattr(x, "detach"):
-        x = x.detach().cpu()
+        x = cast(_Tensor, x).detach().cpu()
         x = (x.float() if "bfloat16" in str(x.dtype) else x).numpy()
     return np.array(x, order="C")
 
 
-def placed_like(value: Any, template: Any) -> jax.Array:
+def placed_like(value: np.ndarray, template: jax.Array) -> jax.Array:
     """`value` on the template's devices, in its dtype and in a buffer of its own."""
     value = np.array(value, jnp.result_type(template))
     sharding = getattr(template, "sharding", None)
@@ -25,7 +36,9 @@ def placed_like(value: Any, template: Any) -> jax.Array:
     return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
 
 
-def require_fit(missing: Iterable[Any], surplus: Iterable[Any], misshapen: Iterable[str]) -> None:
+def require_fit(
+    missing: Iterable[object], surplus: Iterable[object], misshapen: Iterable[str]
+) -> None:
     """Raises one error that lists everything that does not fit."""
     lines = [
         *(f"missing: {key}" for key in missing),

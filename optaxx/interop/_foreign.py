@@ -3,18 +3,30 @@
 import collections
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optaxx._foundations import checks, masks, paths
 from optaxx._foundations.dtypes import wide_dtype
+from optaxx._foundations.masks import Mask
+from optaxx._foundations.types import T, Tree
 from optaxx.interop import _moments, _steps, _torch
 from optaxx.interop._arrays import require_fit, to_numpy
 from optaxx.interop._conventions import CONVENTIONS, MOMENTS
+from optaxx.interop._torch import Names
 
 _SCHEDULER = "LR_Scheduler"  # Paddle's. Its index need not count steps, so it is not read.
+
+
+class Options(TypedDict):
+    """The keywords that go the same way in both directions."""
+
+    transpose: Mask
+    rule: str | None
+    betas: _steps.Betas
 
 
 class _Entry(NamedTuple):
@@ -33,12 +45,17 @@ class _Entry(NamedTuple):
 
 
 def export(
-    opt_state: Any, params: Any, convention: str, *, like: Any, names: Any, **options: Any
-) -> Any:
+    opt_state: Tree,
+    params: Tree,
+    convention: str,
+    like: Mapping[str, object] | None,
+    names: Names,
+    options: Options,
+) -> dict[str, object]:
     _moments.require_settled(opt_state)
-    numbered = None
-    if convention == "torch" and _torch.is_nested(like):
-        numbered, names = _torch.parameter_names(like, names)
+    numbered = {}
+    if nested := _torch.as_nested(like if convention == "torch" else None):
+        numbered, names = _torch.parameter_names(nested, names)
     flat = {}
     for key, entry in _entries(opt_state, params, convention, names, **options).items():
         moments = entry.moments
@@ -48,26 +65,25 @@ def export(
             flat[key] = to_numpy(x.T if entry.transposed else x)
         else:
             flat[key] = _steps.encode(
-                entry.slot, int(moments.count), moments.betas, entry.shape, dtype
+                entry.slot, int(cast(jax.Array, moments.count)), moments.betas, entry.shape, dtype
             )
-    if numbered is not None:
-        return _torch.nest(flat, like, numbered)
+    if nested:
+        return _torch.nest(flat, nested, numbered)
     return flat | {key: value for key, value in (like or {}).items() if key == _SCHEDULER}
 
 
 def restore(
-    saved: Any,
-    opt_state: Any,
-    params: Any,
+    saved: Mapping[str, object],
+    opt_state: T,
+    params: Tree,
     convention: str,
-    *,
-    step: Any,
-    names: Any,
-    **options: Any,
-) -> Any:
-    if convention == "torch" and _torch.is_nested(saved):
-        numbered, names = _torch.parameter_names(saved, names)
-        saved = _torch.flatten(saved, numbered)
+    step: int | None,
+    names: Names,
+    options: Options,
+) -> T:
+    if nested := _torch.as_nested(saved if convention == "torch" else None):
+        numbered, names = _torch.parameter_names(nested, names)
+        saved = _torch.flatten(nested, numbered)
     entries = _entries(opt_state, params, convention, names, **options)
     arrays = {key: to_numpy(saved[key]) for key in entries if key in saved}
     moments = {key: entry for key, entry in entries.items() if entry.slot in MOMENTS}
@@ -82,7 +98,7 @@ def restore(
             and (x.shape != moments[key].shape or not jnp.issubdtype(x.dtype, jnp.inexact))
         ),
     )
-    step = _step(entries, arrays) if step is None else checks.integer("step", step, at_least=0)
+    step = _step(entries, arrays) if step is None else int(checks.integer("step", step, at_least=0))
     new = collections.defaultdict(dict)
     for key, entry in moments.items():
         new[entry.path][entry.slot] = arrays[key].T if entry.transposed else arrays[key]
@@ -91,14 +107,14 @@ def restore(
 
 
 def _entries(
-    opt_state: Any,
-    params: Any,
+    opt_state: Tree,
+    params: Tree,
     convention: str,
-    names: Any,
+    names: Names,
     *,
-    transpose: Any,
-    rule: Any,
-    betas: Any,
+    transpose: Mask,
+    rule: str | None,
+    betas: _steps.Betas,
 ) -> dict[str, _Entry]:
     """Every array that the other side should have, by its key."""
     if names is not None and not isinstance(names, Mapping):

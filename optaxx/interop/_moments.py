@@ -1,56 +1,52 @@
 """Finding and setting the moments and step counts in any chain, ours or stock optax's."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 import optax
 
-from optaxx._foundations import checks, nesting, paths, states
+from optaxx._foundations import checks, nesting, notes, paths, states
+from optaxx._foundations.stock import ADAM_FAMILY
+from optaxx._foundations.traits import Traits
+from optaxx._foundations.types import T, Tree
 from optaxx.interop._arrays import placed_like
 from optaxx.interop._conventions import MOMENTS
-
-_RULES = {
-    states.AdamState: "adam",
-    states.AdamaxState: "adamax",
-    states.RAdamState: "radam",
-    states.MomentumState: "momentum",
-    states.DeferredState: "momentum",
-    optax.ScaleByAdamState: None,  # Also Adamax's and RAdam's.
-    optax.TraceState: "momentum",
-}
+from optaxx.interop._steps import Betas
 
 
 class Moments(NamedTuple):
     """What a rule keeps for one parameter."""
 
     rule: str
-    arrays: dict[str, Any]  # By slot.
-    count: Any
-    betas: Any
+    arrays: dict[str, jax.Array]  # By slot.
+    count: jax.Array | None
+    betas: Betas
 
 
-def find(opt_state: Any, rule: str | None, betas: Any) -> dict[str, Moments]:
+def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
     """The moments of each parameter that has any, by path."""
-    stock = checks.choice("rule", rule or "adam", ("adam", "adamax", "radam"))
+    stock_rule = checks.choice("rule", rule or "adam", ("adam", "adamax", "radam"))
     out = {}
-    for state, _ in nesting.find(opt_state, tuple(_RULES)):
-        trees = {slot: paths.named(getattr(state, slot)) for slot in _slots(state)}
-        own = np.asarray(state.betas).tolist() if "betas" in state._fields else betas
+    for state, _ in nesting.find(opt_state):
+        if (kind := nesting.traits_of(state).moments) is None:
+            continue
+        fields = paths.fields_of(state)
+        trees = {slot: paths.named(fields[slot]) for slot in MOMENTS if slot in fields}
+        own = np.asarray(fields["betas"]).tolist() if "betas" in fields else betas
+        count = cast(jax.Array | None, fields.get("count"))
         for path in next(iter(trees.values())):
             if path in out:
                 raise ValueError(f"Two rules keep moments for {path!r}; the other side has one.")
             arrays = {slot: tree[path] for slot, tree in trees.items()}
-            out[path] = Moments(
-                _RULES[type(state)] or stock, arrays, state._asdict().get("count"), own
-            )
+            out[path] = Moments(stock_rule if kind == ADAM_FAMILY else kind, arrays, count, own)
     if not out:
         raise ValueError("opt_state has no state of momentum, Adam, Adamax, RAdam or LAMB.")
     return out
 
 
-def require_settled(opt_state: Any) -> None:
+def require_settled(opt_state: Tree) -> None:
     """Raises if the state holds work that another framework has no place for."""
     for state, _ in nesting.find(opt_state, states.DeferredState):
         if state.settled_at != state.rate_state.count:
@@ -60,38 +56,32 @@ def require_settled(opt_state: Any) -> None:
             raise ValueError("optax.MultiSteps is in mid-accumulation: export after an update.")
 
 
-def replace(opt_state: Any, new: dict[str, dict[str, np.ndarray]]) -> Any:
+def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]]) -> T:
     """`opt_state` with the moments `new[path][slot]`."""
 
-    def fill(state: Any) -> Any:
-        for slot in _slots(state):
-            tree = getattr(state, slot)
-            arrays = {k: placed_like(new[k][slot], x) for k, x in paths.named(tree).items()}
-            state = state._replace(**{slot: paths.updated(tree, arrays)})
-        return state
+    def fill(slot: str, tree: Tree) -> Tree:
+        arrays = {k: placed_like(new[k][slot], x) for k, x in paths.named(tree).items()}
+        return paths.updated(tree, arrays)
 
-    return nesting.rewrite(opt_state, tuple(_RULES), fill)
+    return _rewrite_fields(opt_state, lambda traits: MOMENTS if traits.moments else (), fill)
 
 
-def set_step(opt_state: Any, step: int) -> Any:
+def set_step(opt_state: T, step: int) -> T:
     """`opt_state` with every count of steps set."""
 
-    def fill(*fields: str) -> Callable[[Any], Any]:
-        def full(x: Any) -> jax.Array:
-            return placed_like(np.full(x.shape, step), x)
+    def fill(_: str, tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: placed_like(np.full(x.shape, step), x), tree)
 
-        return lambda s: s._replace(**{f: jax.tree.map(full, getattr(s, f)) for f in fields})
-
-    counted = (
-        *states.COUNTS_STEPS,
-        states.PruneState,
-        optax.InjectStatefulHyperparamsState,
-        type(optax.schedules.WrappedSchedule(abs).init()),  # Optax does not export it.
-    )
-    opt_state = nesting.rewrite(opt_state, counted, fill("count"))
-    opt_state = nesting.rewrite(opt_state, optax.MultiStepsState, fill("gradient_step"))
-    return nesting.rewrite(opt_state, states.DeferredState, fill("since", "settled_at"))
+    return _rewrite_fields(opt_state, lambda traits: traits.steps, fill)
 
 
-def _slots(state: Any) -> list[str]:
-    return [slot for slot in MOMENTS if slot in state._fields]
+def _rewrite_fields(
+    opt_state: T, chosen: Callable[[Traits], Collection[str]], fn: Callable[[str, Tree], Tree]
+) -> T:
+    def visit(state: tuple[Tree, ...]) -> tuple[Tree, ...]:
+        if not (names := chosen(nesting.traits_of(state))):
+            return state
+        fields = paths.fields_of(state).items()
+        return notes.rebuilt(state, (fn(name, x) if name in names else x for name, x in fields))
+
+    return nesting.rewrite(opt_state, tuple, visit)

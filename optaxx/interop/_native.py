@@ -7,24 +7,26 @@ the parameter's path.
 
 import collections
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations import paths
+from optaxx._foundations import boxes, nesting, paths
+from optaxx._foundations.dtypes import is_half
+from optaxx._foundations.states import LazyState
+from optaxx._foundations.types import T, Tree
 from optaxx.interop._arrays import placed_like, require_fit, to_numpy
 
 VERSION_KEY, VERSION = "optaxx_format_version", 1
 
 
-def export(opt_state: Any) -> dict[str, np.ndarray]:
+def export(opt_state: Tree) -> dict[str, np.ndarray]:
     arrays = {name: to_numpy(_raw(x)) for name, x in _named(opt_state).items()}
     return {VERSION_KEY: np.array(VERSION, np.int32), **arrays}
 
 
-def restore(saved: Mapping[str, Any], opt_state: Any) -> Any:
+def restore(saved: Mapping[str, object], opt_state: T) -> T:
     if VERSION_KEY not in saved:
         raise ValueError(f'saved has no {VERSION_KEY!r}, so it is no "optaxx" export.')
     if (version := to_numpy(saved[VERSION_KEY]).tolist()) != VERSION:
@@ -35,6 +37,11 @@ def restore(saved: Mapping[str, Any], opt_state: Any) -> Any:
     arrays = {name: to_numpy(x) for name, x in saved.items() if name != VERSION_KEY}
     template = _named(opt_state)
     types = {name: jax.eval_shape(_raw, x) for name, x in template.items()}
+    # Under `lazy`, stock optax's state once had the weights' half precision. It widens exactly.
+    in_lazy = nesting.within(boxes.unbox(opt_state), lambda node: isinstance(node, LazyState))
+    for (name, want), lazy in zip(types.items(), in_lazy, strict=True):
+        if lazy and is_half(arrays.get(name)) and want.dtype == np.float32:
+            arrays[name] = arrays[name].astype(np.float32)
     require_fit(
         (name for name in template if name not in arrays),
         (name for name in arrays if name not in template),
@@ -52,10 +59,10 @@ def restore(saved: Mapping[str, Any], opt_state: Any) -> Any:
         else placed_like(arrays[name], x)
         for name, x in template.items()
     ]
-    return paths.rebox(leaves, opt_state)
+    return boxes.rebox(leaves, opt_state)
 
 
-def _named(opt_state: Any) -> dict[str, Any]:
+def _named(opt_state: Tree) -> dict[str, jax.Array]:
     """Every leaf, in the order of `jax.tree.leaves`."""
     seen: collections.Counter[str] = collections.Counter()
 
@@ -63,14 +70,14 @@ def _named(opt_state: Any) -> dict[str, Any]:
         seen[kind] += 1
         return kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"
 
-    def leaves(prefix: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    def leaves(prefix: str, tree: Tree) -> Iterator[tuple[str, jax.Array]]:
         for path, x in paths.named(tree).items():
             yield f"{prefix}/{path}" if path else prefix, x
 
-    def visit(node: Any, scope: str) -> Iterator[tuple[str, Any]]:
+    def visit(node: Tree, scope: str) -> Iterator[tuple[str, jax.Array]]:
         if paths.is_state(node):
             name = label(scope + type(node).__name__.removesuffix("State"))
-            for field, child in node._asdict().items():
+            for field, child in paths.fields_of(node).items():
                 yield from (
                     visit(child, scope)
                     if paths.has_state(child)
@@ -84,12 +91,12 @@ def _named(opt_state: Any) -> dict[str, Any]:
         elif jax.tree.leaves(node):  # A custom link that keeps bare arrays.
             yield from leaves(label(f"{scope}Arrays"), node)
 
-    return dict(visit(paths.unbox(opt_state), ""))
+    return dict(visit(boxes.unbox(opt_state), ""))
 
 
-def _is_key(x: Any) -> bool:
+def _is_key(x: jax.Array) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _raw(x: Any) -> jax.Array:
+def _raw(x: jax.Array) -> jax.Array:
     return jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)

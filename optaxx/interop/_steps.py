@@ -1,9 +1,11 @@
 """Converting between a step count and what other frameworks keep in its place."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+
+Betas = Sequence[float] | None
 
 # Which beta, and how far the exponent runs ahead of the count.
 _POWERS = {
@@ -15,7 +17,9 @@ _POWERS = {
 _PER_WEIGHT = ("b1_powers", "b2_powers", "rhos")  # Paddle's RAdam repeats these for each weight.
 
 
-def encode(slot: str, count: int, betas: Any, shape: Any, dtype: Any) -> np.ndarray:
+def encode(
+    slot: str, count: int, betas: Betas, shape: tuple[int, ...], dtype: np.dtype
+) -> np.ndarray:
     """The slot after `count` steps."""
     if slot == "count":
         return np.array(count, np.float32)
@@ -28,7 +32,7 @@ def encode(slot: str, count: int, betas: Any, shape: Any, dtype: Any) -> np.ndar
     return np.full(shape if slot in _PER_WEIGHT else (1,), value, dtype)
 
 
-def decode(slot: str, key: str, saved: np.ndarray, betas: Any) -> int | None:
+def decode(slot: str, key: str, saved: np.ndarray, betas: Betas) -> int | None:
     """The count, or `None` if this slot cannot tell it."""
     if slot == "rhos" or not saved.size:
         return None
@@ -49,7 +53,7 @@ def decode(slot: str, key: str, saved: np.ndarray, betas: Any) -> int | None:
     return round(count)
 
 
-def _beta(betas: Any, which: int) -> float:
+def _beta(betas: Betas, which: int) -> float:
     if betas is None:
         raise ValueError(
             "A stock optax state lacks what Paddle's powers need: pass betas=(b1, b2)."

@@ -1,19 +1,32 @@
 """PyTorch's nested `state_dict`, whose parameters are numbered."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 
 from optaxx.interop._arrays import require_fit
 
-
-def is_nested(saved: Any) -> bool:
-    return saved is not None and "param_groups" in saved
+Names = Mapping[str, str] | Mapping[int, str] | Sequence[str] | None
 
 
-def parameter_names(state_dict: Any, names: Any) -> tuple[dict[int, str], dict[str, str]]:
+class _Group(TypedDict):
+    params: list[int]
+    param_names: NotRequired[list[str]]
+
+
+class StateDict(TypedDict):
+    state: dict[int, dict[str, object]]
+    param_groups: list[_Group]
+
+
+def as_nested(saved: Mapping[str, object] | None) -> StateDict | None:
+    """`saved`, if it has PyTorch's form."""
+    return cast(StateDict, saved) if saved is not None and "param_groups" in saved else None
+
+
+def parameter_names(state_dict: StateDict, names: Names) -> tuple[dict[int, str], dict[str, str]]:
     """A name for each of its numbers, and the map from those names to our paths."""
     groups = state_dict["param_groups"]
     numbers = [number for group in groups for number in group["params"]]
@@ -31,10 +44,10 @@ def parameter_names(state_dict: Any, names: Any) -> tuple[dict[int, str], dict[s
             "This PyTorch state has no parameter names. Build the optimizer from "
             "model.named_parameters(), or pass names=[...]: our paths, in its order."
         )
-    return dict(zip(numbers, theirs, strict=True)), dict(names or {})
+    return dict(zip(numbers, theirs, strict=True)), cast(dict[str, str], dict(names or {}))
 
 
-def flatten(state_dict: Any, numbered: dict[int, str]) -> dict[str, Any]:
+def flatten(state_dict: StateDict, numbered: dict[int, str]) -> dict[str, object]:
     return {
         f"{numbered[int(number)]}.{slot}": value
         for number, slots in state_dict["state"].items()
@@ -43,11 +56,13 @@ def flatten(state_dict: Any, numbered: dict[int, str]) -> dict[str, Any]:
     }
 
 
-def nest(flat: dict[str, np.ndarray], like: Any, numbered: dict[int, str]) -> dict[str, Any]:
+def nest(
+    flat: dict[str, np.ndarray], like: StateDict, numbered: dict[int, str]
+) -> dict[str, object]:
     torch = sys.modules.get("torch")  # Whoever has a state_dict has imported it.
     numbers = {name: number for number, name in numbered.items()}
     require_fit([], [key for key in flat if key.rpartition(".")[0] not in numbers], [])
-    state: dict[int, Any] = {}
+    state: dict[int, dict[str, object]] = {}
     for key, x in flat.items():
         name, _, slot = key.rpartition(".")
         state.setdefault(numbers[name], {})[slot] = torch.from_numpy(x) if torch else x

@@ -1,13 +1,17 @@
 """DeBERTa's optimizer."""
 
 import re
-from typing import Any
+from typing import cast
 
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from optaxx._foundations import checks, masks, paths
 from optaxx._foundations.masks import Mask
+from optaxx._foundations.states import LossScaleState
+from optaxx._foundations.transform import Optimizer
+from optaxx._foundations.types import Scalar, Tree
 from optaxx._precision.loss_scale import dynamic_loss_scale
 from optaxx._precision.master import master_weights
 from optaxx._precision.skipping import skip_nonfinite
@@ -83,7 +87,7 @@ def deberta(
         >>> print(optaxx.metrics(tx.init({"kernel": jnp.ones(2, jnp.float16)}))["loss_scale"])
         16384.0
     """
-    total = checks.integer("total_steps", total_steps, at_least=-(2**31))
+    total = int(checks.integer("total_steps", total_steps, at_least=-(2**31)))
     peak = checks.number("learning_rate", learning_rate, at_least=0)
     b1 = checks.decay_rate("adam_beta1", adam_beta1)
     b2 = checks.decay_rate("adam_beta2", adam_beta2)
@@ -93,25 +97,27 @@ def deberta(
     period = checks.integer("lookahead_k", lookahead_k, at_least=-(2**31))
     alpha = checks.number("lookahead_alpha", lookahead_alpha, at_least=0, at_most=1)
     first_scale = checks.number("loss_scale", loss_scale, at_least=2.0**-126, at_most=2.0**126)
-    patience = checks.integer("scale_steps", scale_steps, at_least=0)
-    calls = checks.integer("accumulation_steps", accumulation_steps, at_least=1)
+    patience = int(checks.integer("scale_steps", scale_steps, at_least=0))
+    calls = int(checks.integer("accumulation_steps", accumulation_steps, at_least=1))
     rectify, fp16 = checks.boolean("with_radam", with_radam), checks.boolean("fp16", fp16)
     share = multiplier(
         lr_schedule,
         total,
-        checks.number("warmup_proportion", warmup_proportion),
-        checks.number("lr_schedule_ends", lr_schedule_ends, at_least=0),
+        float(checks.number("warmup_proportion", warmup_proportion)),
+        float(checks.number("lr_schedule_ends", lr_schedule_ends, at_least=0)),
     )
 
-    def rate(count: Any) -> Any:
-        t = count.astype(float) + 1
-        return peak * share(count) * (rectifier(b2, t, 4) / bias(b1, t) if rectify else 1)
+    def rate(count: ArrayLike) -> Scalar:
+        t = jnp.asarray(count, float) + 1
+        return (
+            peak * share(jnp.asarray(count)) * (rectifier(b2, t, 4) / bias(b1, t) if rectify else 1)
+        )
 
     if checks.choice("opt_type", str(opt_type).lower(), OPT_TYPES) == "adam":
         rule = scale_by_adam(b1, b2, eps, bias_correction=False)
     else:
         rule = scale_by_adamax(b1, b2, eps, eps_placement="denominator", bias_correction=False)
-    tx: Any = optax.chain(
+    tx: Optimizer = optax.chain(
         clip_by_global_norm(limit) if limit > 0 else optax.identity(),
         rule,
         add_decay(decay, mask=_decay_mask(masks.check("no_decay", no_decay))),
@@ -126,26 +132,28 @@ def deberta(
     return _loss_scale(master_weights(tx), first_scale, (patience + 1) * calls)
 
 
-def _loss_scale(inner: Any, first: float, interval: int) -> optax.GradientTransformationExtraArgs:
+def _loss_scale(
+    inner: Optimizer, first: Scalar, interval: int
+) -> optax.GradientTransformationExtraArgs:
     """The original's scaler: no ceiling, any first scale, and a first step that is not counted."""
     tx = dynamic_loss_scale(inner, growth_interval=min(interval, 2**31 - 1), max_scale=2.0**126)
 
-    def init(params: optax.Params) -> Any:
-        state: Any = tx.init(params)
+    def init(params: optax.Params) -> LossScaleState:
+        state = cast(LossScaleState, tx.init(params))
         return state._replace(loss_scale=jnp.float32(first), good_steps=jnp.int32(-1))
 
-    return optax.GradientTransformationExtraArgs(init, tx.update)
+    return tx._replace(init=init)
 
 
 def _decay_mask(no_decay: Mask) -> Mask:
-    def decays(params: Any) -> Any:
+    def decays(params: Tree) -> Tree:
         exempt = _exempt(params) if no_decay is None else masks.select("no_decay", no_decay, params)
         return masks.as_tree([not flag for flag in exempt], params)
 
     return decays
 
 
-def _exempt(params: Any) -> list[bool]:
+def _exempt(params: Tree) -> list[bool]:
     """Biases and norm scales: by the original's patterns, and as Flax and Equinox name them.
 
     Equinox calls a norm's scale `weight`. It is told by its layer's class, because the

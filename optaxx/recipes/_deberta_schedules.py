@@ -2,13 +2,12 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from optaxx._foundations import checks
+from optaxx._foundations.types import Schedule
 from optaxx._rules.schedules import DECAYS
 
 NAMES = (
@@ -21,7 +20,7 @@ NAMES = (
 )
 
 
-def multiplier(name: str, total: int, proportion: float, ends: float) -> Callable[[Any], Any]:
+def multiplier(name: str, total: int, proportion: float, ends: float) -> Schedule:
     """The share of the learning rate after `count` updates."""
     checks.choice("lr_schedule", name, NAMES)
     if total <= 0:
@@ -39,7 +38,7 @@ def multiplier(name: str, total: int, proportion: float, ends: float) -> Callabl
     near = max(math.floor(w * total) - 1, 0)
     warm = next(i for i in range(near, total + 1) if i / total >= w)
 
-    def schedule(count: Any) -> jax.Array:
+    def schedule(count: jax.Array) -> jax.Array:
         i = jnp.minimum(count, total - 1)  # The original would start over.
         x = i.astype(float) / total
         y = (x - w) / (1 - w)

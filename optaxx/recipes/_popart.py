@@ -1,12 +1,14 @@
 """PopART's optimizers, and the ones that PaddlePaddle's IPU bridge builds from them."""
 
-from typing import Any
+from typing import TypedDict, Unpack
 
 import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks
 from optaxx._foundations.states import StaticScaleState
+from optaxx._foundations.transform import Transformation
+from optaxx._foundations.types import Scalar
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.decay import add_decay
@@ -16,18 +18,29 @@ from optaxx._rules.stateless import scale
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
 
 _MODES = ("SGD", "Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias")
-_COMMON = {"lr": 0.1, "weight_decay": 0.0, "loss_scaling": 1.0}
-_SGD = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "velocity_scaling": 1.0}
-_ADAM = {
-    "weight_decay_mode": "Decay",
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-6,
-    "max_weight_norm": 10.0,
-}
+_COMMON = ("lr", "weight_decay", "loss_scaling")
 
 
-def popart(mode: str, **settings: Any) -> optax.GradientTransformationExtraArgs:
+class _Settings(TypedDict, total=False):
+    lr: optax.ScalarOrSchedule
+    weight_decay: Scalar
+    loss_scaling: Scalar
+    momentum: Scalar
+    dampening: Scalar
+    nesterov: bool
+    velocity_scaling: Scalar
+    weight_decay_mode: str
+    beta1: Scalar
+    beta2: Scalar
+    eps: Scalar
+    max_weight_norm: Scalar
+
+
+_SGD = ("momentum", "dampening", "nesterov", "velocity_scaling")
+_ADAM = ("weight_decay_mode", "beta1", "beta2", "eps", "max_weight_norm")
+
+
+def popart(mode: str, **settings: Unpack[_Settings]) -> optax.GradientTransformationExtraArgs:
     """An optimizer of PopART 3.4.0. Its formulas were read from the source, and not run.
 
     `"sgd"`, `"adam"` and `"lamb"` are what PaddlePaddle's IPU bridge builds.
@@ -55,39 +68,35 @@ def popart(mode: str, **settings: Any) -> optax.GradientTransformationExtraArgs:
         [-5.]
     """
     mode = _any_case("mode", mode, _MODES)
-    defaults = _COMMON | (_SGD if mode == "SGD" else _ADAM)
     for key in settings:
-        checks.choice(f"A setting of mode {mode!r}", key, defaults)
-    s: dict[str, Any] = defaults | settings
-    rate = checks.schedule("lr", s.pop("lr"))
-    decay = add_decay(checks.number("weight_decay", s.pop("weight_decay"), at_least=0))
-    unscale = _static_loss_scale(checks.number("loss_scaling", s.pop("loss_scaling"), above=0))
-    links = _sgd(decay, **s) if mode == "SGD" else _adam(mode, decay, **s)
-    return optax.chain(unscale, *links, scale_by_learning_rate(rate))
+        checks.choice(
+            f"A setting of mode {mode!r}", key, _COMMON + (_SGD if mode == "SGD" else _ADAM)
+        )
+    checks.schedule("lr", rate := settings.get("lr", 0.1))
+    decay = add_decay(checks.number("weight_decay", settings.get("weight_decay", 0), at_least=0))
+    loss_scaling = checks.number("loss_scaling", settings.get("loss_scaling", 1), above=0)
+    links = _sgd(decay, settings) if mode == "SGD" else _adam(mode, decay, settings)
+    return optax.chain(_static_loss_scale(loss_scaling), *links, scale_by_learning_rate(rate))
 
 
-def _sgd(
-    decay: Any, momentum: float, dampening: float, nesterov: bool, velocity_scaling: float
-) -> list[Any]:
-    factor = checks.number("velocity_scaling", velocity_scaling, above=0)
+def _sgd(decay: Transformation, settings: _Settings) -> list[Transformation]:
+    momentum, dampening = settings.get("momentum", 0.0), settings.get("dampening", 0.0)
+    factor = checks.number("velocity_scaling", settings.get("velocity_scaling", 1), above=0)
+    nesterov = settings.get("nesterov", False)
     rule = scale_by_momentum(momentum, nesterov=nesterov, dampening=dampening)
     if checks.is_zero(momentum):  # No velocity to keep, but dampening still applies.
         rule = scale(1 - dampening)
     return [decay, scale(factor), rule, scale(1 / factor)]
 
 
-def _adam(
-    mode: str,
-    decay: Any,
-    weight_decay_mode: str,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    max_weight_norm: float,
-) -> list[Any]:
-    b1, b2 = checks.decay_rate("beta1", beta1), checks.decay_rate("beta2", beta2)
-    eps = checks.number("eps", eps, above=0)
-    cap = checks.number("max_weight_norm", max_weight_norm, at_least=0, below=None)
+def _adam(mode: str, decay: Transformation, settings: _Settings) -> list[Transformation]:
+    b1 = checks.decay_rate("beta1", settings.get("beta1", 0.9))
+    b2 = checks.decay_rate("beta2", settings.get("beta2", 0.999))
+    eps = checks.number("eps", settings.get("eps", 1e-6), above=0)
+    cap = checks.number(
+        "max_weight_norm", settings.get("max_weight_norm", 10), at_least=0, below=None
+    )
+    weight_decay_mode = settings.get("weight_decay_mode", "Decay")
     if mode == "AdaMax":
         rule = scale_by_adamax(b1, b2, eps, eps_placement="denominator")
     else:
@@ -99,7 +108,7 @@ def _adam(
     return links
 
 
-def _static_loss_scale(loss_scaling: float) -> optax.GradientTransformationExtraArgs:
+def _static_loss_scale(loss_scaling: Scalar) -> optax.GradientTransformationExtraArgs:
     """Unscales, and keeps the scale where `scale_loss` finds it."""
     if checks.is_zero(loss_scaling - 1):
         return scale(1.0)
@@ -109,6 +118,6 @@ def _static_loss_scale(loss_scaling: float) -> optax.GradientTransformationExtra
     )
 
 
-def _any_case(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def _any_case(name: str, value: object, choices: tuple[str, ...]) -> str:
     spelt = {choice.lower(): choice for choice in choices}
     return checks.choice(name, spelt.get(str(value).lower(), value), choices)

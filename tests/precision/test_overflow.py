@@ -106,58 +106,63 @@ def test_state_is_widened_unless_it_is_half_by_request():
     assert optax.tree.get(state, "nu")["bias"].dtype == jnp.float32
 
 
-SCALED = ox.dynamic_loss_scale(ox.adam())
+def test_clips_reuse_the_checks_norms_but_only_of_the_same_gradients():
+    g = jnp.ones((64, 128), jnp.float16)
+
+    def run(*links):
+        tx = ox.dynamic_loss_scale(optax.chain(*links), init_scale=2)
+        jaxpr = jax.make_jaxpr(tx.update)(g, tx.init(g))
+        sums = [e for e in jaxpr.eqns if any(v.aval.shape == g.shape for v in e.invars)]
+        passes = sum(e.primitive.name == "reduce_sum" for e in sums)
+        return passes, jnp.linalg.norm(tx.update(g, tx.init(g))[0])
+
+    for clip in (ox.clip_by_global_norm(1.0), ox.clip_by_norm(1.0)):
+        (first, norm), (later, changed) = run(clip), run(optax.scale(3.0), clip)
+        assert later == first + 1
+        h.assert_close((norm, changed), (1, 1))
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optax.chain(optax.clip(1.0), SCALED),
-        optax.chain(SCALED, optax.ema(0.9)),
-        optax.MultiSteps(SCALED, 2),
-        optax.masked(SCALED, {"bias": False, "kernel": True, "table": True}),
-        ox.skip_nonfinite(SCALED),
-        ox.dynamic_loss_scale(SCALED),
-    ],
-)
-def test_a_misplaced_loss_scale_raises(tx):
-    with pytest.raises(ValueError, match="dynamic_loss_scale"):
-        ox.scale_loss(1.0, tx.init(h.tree()))
+def square(w):
+    return (w**2).sum()
 
 
-def test_master_weights_keep_small_steps():
-    tx, w = ox.master_weights(ox.adam(1e-4)), jnp.ones(2, jnp.bfloat16)
-    end, state = h.run(tx, w, [w] * 1000)
-    assert end.tolist() == [jnp.bfloat16(0.9)] * 2
-    h.assert_close(state.master, 0.9, 1e-4)
-    assert h.run(ox.adam(1e-4), w, [w] * 1000)[0].tolist() == [1, 1]
+@pytest.mark.parametrize("wrap", [ox.skip_nonfinite, ox.lazy, ox.master_weights])
+@pytest.mark.parametrize("name", ["lbfgs", "sam", "noise"])
+def test_stock_optimizers_with_callbacks_or_keys(wrap, name):
+    w = jnp.array([1.0, 2.0])
+    sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1), opaque_mode=True)
+    tx, extra = {
+        "lbfgs": (optax.lbfgs(), {"value": square(w), "grad": 2 * w, "value_fn": square}),
+        "sam": (sam, {"grad_fn": lambda w, _: 2 * w}),
+        "noise": (optax.noisy_sgd(0.1, key=0), {}),
+    }[name]
+    got, expected = (t.update(2 * w, t.init(w), w, **extra)[0] for t in (wrap(tx), tx))
+    h.assert_close(got, expected)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-@pytest.mark.parametrize("inner", [ox.sgd(0.01), ox.lamb(0.01, weight_decay=0.1)])
-def test_master_weights_follow_a_float32_run(inner, dtype):
-    params, grads = h.tree(0, dtype), h.sparse_gradients(9)
-    params["bias"] = params["bias"].astype(jnp.float32)
-    end, state = h.run(ox.master_weights(inner), params, grads)
-    expected, _ = h.run(inner, optax.tree.cast(params, jnp.float32), grads)
-    assert state.master["bias"] is None
-    h.assert_close({**state.master, "bias": end["bias"]}, expected)
-    np.testing.assert_array_equal(end["table"], state.master["table"].astype(dtype))
+def test_a_users_transformation_sees_nothing_of_ours():
+    seen = []
+
+    def spy(tx):
+        def update(g, state, params=None, **extra):
+            seen.append((extra, jax.tree.structure(state)))
+            return tx.update(g, state, params, **extra)
+
+        return optax.GradientTransformationExtraArgs(tx.init, update)
+
+    tx, params = ox.dynamic_loss_scale(ox.lazy(spy(ox.adam()))), h.tree()
+    tx.update(h.sparse_gradients(1)[0], tx.init(params), params, loss=1.0)
+    assert seen
+    assert all(x == ({"loss": 1.0}, jax.tree.structure(ox.adam().init(params))) for x in seen)
 
 
-def test_weights_loaded_after_init_are_kept():
-    tx, grads = ox.master_weights(ox.sgd(0.01)), h.sparse_gradients(3)
-    loaded, stale = h.tree(7, jnp.bfloat16), tx.init(h.tree(0, jnp.bfloat16))
-    chex.assert_trees_all_equal(h.run(tx, loaded, grads, stale)[0], h.run(tx, loaded, grads)[0])
+def test_a_wrapper_that_swaps_two_states_is_still_undone():
+    pair = optax.chain(ox.scale_by_adam(), ox.scale_by_adam())
 
+    def update(g, state, params=None):
+        g, state = pair.update(g, state)
+        return g, state[::-1]
 
-def test_weights_cast_after_init_raise():
-    tx = ox.master_weights(ox.sgd(0.01))
-    with pytest.raises(ValueError, match="'bias' is float16 now"):
-        tx.update(h.tree(), tx.init(h.tree()), h.tree(0, jnp.float16))
-
-
-def test_metrics_of_stock_chains():
-    tx = optax.inject_hyperparams(optax.adam)(0.5)
-    assert ox.metrics(h.run(tx, h.tree(), h.gradients(2))[1]) == {"learning_rate": 0.5, "step": 2}
-    assert ox.metrics(optax.sgd(0.1).init(h.tree())) == {}
+    tx, good = ox.skip_nonfinite(optax.GradientTransformation(pair.init, update)), h.tree(1)
+    (_, before), (_, after) = h.history(tx, h.tree(), [good, optax.tree.scale(jnp.nan, good)])
+    chex.assert_trees_all_equal(before.inner_state, after.inner_state)

@@ -98,3 +98,23 @@ def test_stochastic_rounding_is_reproducible_and_keeps_what_is_exact():
     np.testing.assert_array_equal(eager[:5], g[:5])
     assert set(eager[5:].tolist()) == {-1, -1 - 2**-7}
     assert abs((eager[5:] < -1).mean() - 0.25) < 0.015
+
+
+@pytest.mark.parametrize(
+    ("tx", "dtype", "slope"),
+    [
+        (ox.clip_by_global_norm(1e3), jnp.float16, 1.0),
+        (ox.clip_by_norm(1e3), jnp.bfloat16, 1.0),
+        (ox.sgd(0.5, 0.9, state_dtype=jnp.bfloat16), jnp.float32, -0.5),
+    ],
+)
+def test_derivatives_pass_through_half_precision(tx, dtype, slope):
+    g = jnp.ones((64, 128), dtype)
+    f = jax.grad(lambda g: tx.update(g, tx.init(g), g)[0].sum())
+    h.assert_close((f(g), jax.jit(f)(g)), (slope, slope))
+
+
+def test_the_derivative_of_a_float16_norm():
+    tx, g = ox.clip_by_global_norm(1.0), jnp.full((64, 64), 3, jnp.float16)
+    slope = jax.jit(jax.grad(lambda g: tx.update(g, tx.init(g))[1].grad_norm))(g)
+    h.assert_close(slope, 1 / 64)

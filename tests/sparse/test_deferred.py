@@ -131,3 +131,21 @@ DEFERRED = ox.deferred_momentum(0.1)
 def test_misuse_raises(tx, indices, message):
     with pytest.raises(ValueError, match=message):
         ox.catch_up(h.tree(), tx.init(h.tree()), indices)
+
+
+def test_a_gradient_of_none_means_no_step():
+    def second_update(tx):
+        w = {"a": jnp.ones(3), "b": jnp.ones(3)}
+        state = tx.update(w, tx.init(w), w)[1]
+        state = tx.update({**w, "b": None}, state, w)[1]
+        return tx.update(w, state, w)[0]
+
+    ours, plain = ox.deferred_momentum(0.1, l2_decay=0.5), ox.sgd(0.1, 0.9, l2_decay=0.5)
+    h.assert_close(second_update(ours), second_update(plain))
+
+
+def test_rows_that_are_behind_when_a_gradient_is_none_are_counted():
+    tx, w = ox.deferred_momentum(0.1), {"table": jnp.ones(5)}
+    state = tx.update({"table": ox.IndexedSlices([3], [1.0], (5,))}, tx.init(w), w)[1]
+    seen = ox.metrics(tx.update({"table": None}, state, w)[1])
+    assert (seen["stale_rows"], seen["steps_behind"]) == (3, 2)  # Row 0 had its turn.

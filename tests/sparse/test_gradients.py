@@ -148,3 +148,15 @@ def test_an_nnx_model_is_a_tree_unless_it_changes_itself():
         grad(model)
     model.eval()
     assert grad(model)[1].layers[0].embedding.get_value().indices.tolist() == [1, 3]
+
+
+def test_outside_jit_it_compiles_only_at_first_and_builds_no_table():
+    table, ids = jnp.ones((1001, 4)), jnp.array([1, 2])
+    value_and_grad = ox.sparse_value_and_grad(
+        lambda t, ids: jnp.sin(jnp.take(t, ids, 0)).sum(), True
+    )
+    assert "scatter" not in str(jax.make_jaxpr(value_and_grad)(table, ids))
+    value_and_grad(table, ids)
+    with h.compilations() as seen:
+        value_and_grad(table, ids)
+    assert not seen

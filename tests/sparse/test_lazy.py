@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,14 +73,90 @@ def test_a_trust_ratio_is_that_of_the_touched_rows():
         (optax.adafactor(0.1, min_dim_size_to_factor=2), "cannot slice the state '0.v_"),
         (optax.sm3(0.1), "cannot slice"),
         (optax.scale_by_lbfgs(), "cannot slice"),
-        (optax.MultiSteps(ox.adam(), 2), "MultiSteps"),
-        (optax.apply_every(2), "apply_every"),
-        (ox.lookahead(ox.adam()), "lookahead would sync only"),
+        (optax.MultiSteps(ox.adam(), 2), "Inside lazy, MultiSteps"),
+        (optax.apply_every(2), "Inside lazy, ApplyEvery"),
+        (optax.flatten(optax.adam(0.1)), "cannot slice"),
+        (ox.deferred_momentum(0.1), "cannot slice"),
+        (optax.adafactor(0.1), "cannot slice"),
+        (optax.clip_by_block_rms(1.0), "mean over a table's rows"),
+        (optax.scale_by_param_block_rms(), "mean over a table's rows"),
+        (optax.stateless_with_tree_map(lambda g, _: g - g.mean(0, keepdims=True)), "mean over"),
+        (ox.lookahead(ox.adam()), "Inside lazy, Lookahead"),
     ],
 )
 def test_refuses_state_that_it_cannot_slice(inner, message):
     with pytest.raises(ValueError, match=message):
         h.run(ox.lazy(inner), h.tree(), h.sparse_gradients(1))
+
+
+def row_wise_adagrad(*, as_list):
+    """A user's own rule, with one number a row. Its state need not mirror the parameters."""
+
+    def init(params):
+        sums = jax.tree.map(lambda p: jnp.zeros(len(p)), params)
+        return jax.tree.leaves(sums) if as_list else sums
+
+    def update(grads, state, params=None):
+        flat, tree = jax.tree.flatten(grads)
+        sums = [s + (g**2).mean(1) for s, g in zip(jax.tree.leaves(state), flat, strict=True)]
+        out = [-g / jnp.sqrt(s[:, None] + 0.1) for s, g in zip(sums, flat, strict=True)]
+        return tree.unflatten(out), jax.tree.structure(state).unflatten(sums)
+
+    return optax.GradientTransformation(init, update)
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_state_with_one_number_a_row(as_list):
+    tx, params = row_wise_adagrad(as_list=as_list), {k: jnp.ones((4, 4)) for k in "abc"}
+    grads = [
+        {
+            "a": ox.IndexedSlices([i, 3, 3], h.tree(i)["table"][:3], (4, 4)),
+            "b": h.tree(i)["table"][:4],
+            "c": ox.IndexedSlices([2 - i], h.tree(i)["kernel"][:1], (4, 4)),
+        }
+        for i in range(3)
+    ]
+    end, state = h.run(ox.lazy(tx), params, grads)
+    h.assert_close((end, state.inner_state), h.run(tx, params, h.densify(grads)))
+
+
+def test_stock_state_of_a_half_precision_table_is_wide():
+    tx, w = ox.lazy(optax.adagrad(0.1)), jnp.zeros((4, 1), jnp.bfloat16)
+    g = ox.IndexedSlices([1], jnp.ones((1, 1), w.dtype), w.shape)
+    steps = jax.lax.scan(lambda s, _: tx.update(g, s, w)[::-1], tx.init(w), length=10_000)[1]
+    h.assert_close(steps.values[-1], -0.1 / np.sqrt(10_000.1))
+
+
+def test_half_precision_stock_state_that_was_saved_still_resumes():
+    tx, params = ox.lazy(optax.adam(0.1)), h.tree(0, jnp.bfloat16)
+    _, half = h.run(optax.adam(0.1), params, h.gradients(2, jnp.bfloat16))
+    old = tx.init(params)._replace(inner_state=half)
+    saved = ox.interop.export_state(old, params, "optaxx")
+    restored = ox.interop.import_state(saved, tx.init(params), params, "optaxx")
+    h.assert_close(restored, old, 0, 0)
+    chex.assert_trees_all_equal_dtypes(restored, tx.init(params))
+    chex.assert_trees_all_equal_dtypes(h.run(tx, params, h.sparse_gradients(1), old)[1], old)
+
+
+def test_a_rule_under_cond_leaks_no_tracer():
+    params, grads = h.tree(), h.sparse_gradients(2)
+    with jax.checking_leaks():
+        end, _ = h.run(ox.lazy(optax.apply_if_finite(ox.adam(), 3)), params, grads)
+    h.assert_close(end, h.run(ox.lazy(ox.adam()), params, grads)[0])
+
+
+def test_keys_and_integers_in_the_state_of_a_table():
+    def init(w):
+        return jax.random.split(jax.random.key(0), len(w)), jnp.zeros(w.shape, int)
+
+    def update(g, state, params=None):
+        return g, (jax.vmap(lambda key: jax.random.fold_in(key, 1))(state[0]), state[1] + 1)
+
+    tx, w = ox.skip_nonfinite(ox.lazy(optax.GradientTransformation(init, update))), jnp.ones((3, 1))
+    _, state = tx.update(ox.IndexedSlices([1, 1], w[:2], w.shape), tx.init(w))
+    keys, visits = state.inner_state.inner_state
+    assert visits.tolist() == [[0], [1], [0]]
+    assert (keys != init(w)[0]).tolist() == [False, True, False]
 
 
 SPARSE_ADAM = h.cases("torch_sparse_adam")

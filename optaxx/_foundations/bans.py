@@ -1,0 +1,118 @@
+"""The orders that would be silently wrong, and what to tell the user. `states` names them."""
+
+from optaxx._foundations.traits import Ban, Does
+
+_OUTERMOST = " Put it outermost, as in dynamic_loss_scale(optax.chain(...))."
+_CHECK_OUTERMOST = " Put skip_nonfinite outermost, as in skip_nonfinite(optax.chain(...))."
+_LAST = (
+    ", which the deferred steps would bypass. Make it the last link, and use param_groups to "
+    "give other leaves another optimizer."
+)
+
+LOSS_SCALE = (
+    Ban(
+        "around",
+        Does.COVERS_SOME,
+        "The loss scale covers only some of the parameters, or of the state. One loss can have "
+        "only one scale, around one optimizer." + _OUTERMOST,
+    ),
+    Ban(
+        "around",
+        Does.UNKNOWN,
+        "The loss scale is inside {}, which optaxx does not know. That might see scaled "
+        "gradients, or hide an overflow." + _OUTERMOST,
+    ),
+    Ban(
+        "before",
+        None,
+        "The loss scale follows a link that would see scaled gradients." + _OUTERMOST,
+    ),
+)
+
+DYNAMIC_LOSS_SCALE = (
+    *LOSS_SCALE,
+    Ban(
+        "after",
+        None,
+        "The loss scale is followed by a link that would act on skipped steps." + _OUTERMOST,
+    ),
+    Ban(
+        "around",
+        Does.GATES,
+        "The loss scale is inside {}, so it would not see every overflow in time." + _OUTERMOST,
+    ),
+)
+
+OVERFLOW_CHECK = (
+    Ban(
+        "inside",
+        Does.ADAPTS_SCALE,
+        "dynamic_loss_scale is inside another overflow check, which would keep its scale from "
+        "ever backing off. Remove the outer one.",
+    ),
+)
+
+_RUINED = "{} gets the gradients before the overflow check, so one NaN would ruin it for good."
+OVERFLOW_CHECK_IN_USE = (
+    Ban("around", Does.KEEPS_GRADIENTS, _RUINED + _CHECK_OUTERMOST, unless_around=Does.SKIPS),
+    Ban("before", Does.KEEPS_GRADIENTS, _RUINED + _CHECK_OUTERMOST, unless_around=Does.SKIPS),
+    Ban(
+        "after",
+        Does.KEEPS_GRADIENTS,
+        "{} follows the overflow check, and would act on skipped steps." + _CHECK_OUTERMOST,
+        unless_around=Does.SKIPS,
+    ),
+)
+
+DEFERRED = (
+    Ban(
+        "around",
+        Does.CHANGES_UPDATES | Does.UNKNOWN,
+        "The updates of deferred_momentum pass through {}" + _LAST,
+    ),
+    Ban("after", None, "The updates of deferred_momentum pass through a later link" + _LAST),
+    Ban(
+        "before",
+        Does.READS_ALL_ROWS,
+        "A trust ratio before deferred_momentum would read stale rows.",
+    ),
+)
+
+PRUNE = (Ban("after", None, "prune is followed by another link. Put that link inside it."),)
+
+LAZY = (
+    Ban(
+        "inside",
+        Does.PERIODIC,
+        "Inside lazy, {} would reach only the rows of one step, but it needs every row once in "
+        "a while. Put prune outside lazy, and lookahead too, or use param_groups to give "
+        "them the dense leaves alone. In place of optax.MultiSteps or apply_every, add the sparse "
+        "gradients up and update once.",
+    ),
+)
+
+
+def every_step(wrapper: str) -> tuple[Ban, ...]:
+    """For a wrapper that counts steps and follows the weights."""
+    return (
+        Ban(
+            "inside",
+            Does.SKIPS,
+            f"{wrapper} would act on skipped steps. Put skip_nonfinite or dynamic_loss_scale "
+            "outside it.",
+        ),
+        Ban(
+            "inside",
+            Does.DEFERS,
+            f"{wrapper} needs every row up to date on every step, so it cannot hold "
+            "deferred_momentum. Use sparse_momentum.",
+        ),
+    )
+
+
+def final(wrapper: str) -> tuple[Ban, ...]:
+    """For a wrapper that keeps a copy of the weights, and so must know where they go."""
+    message = (
+        f"{{}} would change updates that {wrapper} takes to be final. Put it inside {wrapper}."
+    )
+    return (Ban("after", Does.CHANGES_UPDATES | Does.KEEPS_GRADIENTS, message),)

@@ -1,0 +1,74 @@
+"""What a state says about its transformation. Ours say it in `states`, optax's in `stock`."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+import jax
+
+
+class Does(enum.Flag):
+    """What a transformation does that can matter to its neighbours."""
+
+    NOTHING = 0
+    UNKNOWN = enum.auto()
+    """We know nothing about it."""
+    KEEPS_GRADIENTS = enum.auto()
+    """It sums or averages gradients, so one NaN stays in it for good."""
+    CHANGES_UPDATES = enum.auto()
+    """It is known to change the updates that it is given, or that its inner one gives."""
+    COVERS_SOME = enum.auto()
+    """Its inner transformation gets only some of the parameters."""
+    GATES = enum.auto()
+    """It runs its inner transformation, or keeps that one's state, only on some steps."""
+    SKIPS = enum.auto()
+    """It is our overflow check."""
+    ADAPTS_SCALE = enum.auto()
+    """It changes the loss scale when it sees an overflow."""
+    PERIODIC = enum.auto()
+    """It acts on every row once in a while."""
+    DEFERS = enum.auto()
+    """It leaves rows out of date."""
+    READS_ALL_ROWS = enum.auto()
+    """Each row's step depends on the weights of the other rows."""
+    NEEDS_WHOLE_TABLE = enum.auto()
+    """Its state means nothing when some rows are cut out of it."""
+
+
+class Ban(NamedTuple):
+    """An arrangement that would give a wrong result."""
+
+    where: Literal["inside", "around", "before", "after"]
+    what: Does | None  # `None` bans any transformation there.
+    message: str  # `{}` stands for the name of the other state.
+    unless_around: Does = Does.NOTHING
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """All that other modules may assume about a state.
+
+    Attributes:
+        does: What its transformation does.
+        bans: What may not be near it.
+        bans_in_use: More of those, which matter only to the function that reads this state,
+            such as `catch_up`.
+        metrics: Computes its entries of `optaxx.metrics`.
+        steps: The fields that hold a number of steps applied, which an import sets.
+        moments: The rule whose moments it holds, by the name that other frameworks know.
+    """
+
+    does: Does = Does.NOTHING
+    bans: tuple[Ban, ...] = ()
+    bans_in_use: tuple[Ban, ...] = ()
+    metrics: Callable[[], Mapping[str, jax.Array]] = dict
+    steps: tuple[str, ...] = ()
+    moments: str | None = None
+
+
+def of_rule(count: jax.Array, moments: str | None = None) -> Traits:
+    """The traits of a rule that averages gradients and counts its steps in `count`."""
+    return Traits(
+        Does.KEEPS_GRADIENTS, metrics=lambda: {"step": count}, steps=("count",), moments=moments
+    )

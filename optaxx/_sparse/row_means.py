@@ -1,0 +1,62 @@
+"""Noticing a mean over the rows of a block.
+
+A block has a row for each id, and those of repeated ids are padding. Sums and norms ignore
+padding, but a mean counts it, so its result would depend on how the gradient was written.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, Literal, subjaxprs
+
+from optaxx._foundations.types import Tree
+
+_ROWS = 30_011  # A prime, and no number that a schedule is likely to hold.
+
+
+def refuse(
+    fn: Callable[..., Tree], args: Sequence[Sequence[jax.Array]], blocks: Sequence[dict[int, int]]
+) -> None:
+    """Raises if `fn(*args)` computes with the size of a block.
+
+    `blocks[k]` gives the row axis of each block in `args[k]`, by its place. `fn` is traced with
+    a number of rows that can be recognised among the constants of its program.
+    """
+    stand_ins, sizes = [], set()
+    for arrays, axes in zip(args, blocks, strict=True):
+        stand_ins.append({})
+        for i, axis in axes.items():
+            before, after = arrays[i].shape[:axis], arrays[i].shape[axis + 1 :]
+            stand_ins[-1][i] = jax.ShapeDtypeStruct((*before, _ROWS, *after), arrays[i].dtype)
+            for factors in itertools.product(*((1, n) for n in before + after)):
+                sizes.add(np.float32(_ROWS * math.prod(factors)))
+    if not sizes:
+        return
+
+    def trial(stand_ins: list[dict[int, jax.Array]]) -> None:
+        pairs = zip(args, stand_ins, strict=True)
+        fn(*([new.get(i, x) for i, x in enumerate(arrays)] for arrays, new in pairs))
+
+    try:
+        traced = jax.make_jaxpr(trial)(stand_ins)
+    except jax.errors.JAXTypeError:  # It branches on values in Python, and so runs only eagerly.
+        return
+    if not sizes.isdisjoint(_numbers(traced.jaxpr)):
+        raise ValueError(
+            "A transformation inside lazy takes a mean over a table's rows, as Adafactor and "
+            "clip_by_block_rms do. The result would depend on how often ids repeat. Give the "
+            "table another rule, with param_groups if the other leaves need this one."
+        )
+
+
+def _numbers(jaxpr: Jaxpr) -> Iterator[np.float32]:
+    """The constants, but for unsigned ones, which are strides in stochastic rounding."""
+    for eqn in jaxpr.eqns:
+        values = (np.asarray(var.val) for var in eqn.invars if isinstance(var, Literal))
+        numbers = (x for x in values if x.dtype.kind in "fi" and not x.ndim)
+        yield from (np.float32(x) for x in numbers if abs(x) < 2**63)
+    for inner in subjaxprs(jaxpr):
+        yield from _numbers(inner)
