@@ -9,6 +9,8 @@ import numpy as np
 
 from optaxx._foundations.types import Scalar
 
+_traced_once = functools.partial(jax.jit, inline=True)  # For each shape, as `jnp`'s functions are.
+
 
 def is_float(x: object) -> bool:
     """Whether a leaf is trained. The others pass through every transformation."""
@@ -18,9 +20,8 @@ def is_float(x: object) -> bool:
 
 def is_integer(x: object) -> bool:
     """Whether a leaf is an integer or a boolean, or an array of them."""
-    if isinstance(x, jax.Array | np.ndarray | np.generic):
-        return jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool
-    return isinstance(x, int)
+    dtype = getattr(x, "dtype", None)
+    return dtype.kind in "iub" if isinstance(dtype, np.dtype) else isinstance(x, int)
 
 
 def is_half(x: object) -> bool:
@@ -45,6 +46,8 @@ def wide_dtype(x: object) -> np.dtype:
 
 def widen(x: object) -> jax.Array:
     """The leaf in float32 or wider. It may be the same buffer."""
+    if isinstance(x, jax.Array) and x.dtype == np.float32 and not jax.typeof(x).weak_type:
+        return x  # The commonest case, in which `asarray` would be a fifth of the time to trace.
     return jnp.asarray(x, wide_dtype(x))
 
 
@@ -60,6 +63,7 @@ def abs_square(x: jax.Array) -> jax.Array:
     return (x * x.conj()).real if jnp.iscomplexobj(x) else x * x
 
 
+@_traced_once
 def finite_part(weight: jax.Array) -> jax.Array:
     """A widened weight, or 0 where it is infinite, as in an attention mask.
 
@@ -68,12 +72,13 @@ def finite_part(weight: jax.Array) -> jax.Array:
     return jnp.where(jnp.isinf(widen(weight)), 0, widen(weight))
 
 
+@_traced_once
 def distance(target: jax.Array, weight: jax.Array) -> jax.Array:
     """The update that takes `weight` to `target`. An infinite weight stays as it is."""
     return jnp.where(jnp.isinf(widen(weight)), 0, target - widen(weight))
 
 
-@functools.partial(jax.jit, inline=True)  # Traced once for each shape, as `jnp.sqrt` is.
+@_traced_once
 def root(x: jax.Array) -> jax.Array:
     """The square root of a sum of squares. At 0 its derivative is 0, where JAX's gives NaN."""
     return _root(x)

@@ -13,6 +13,7 @@ import optax
 from jax.typing import DTypeLike
 
 from optaxx._foundations import storage, window
+from optaxx._foundations.dtypes import widen
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.slices import Leaf, dense, is_sparse, map_values
 from optaxx._foundations.transform import Transformation, transformation
@@ -35,6 +36,7 @@ class Step(NamedTuple):
     gradient: jax.Array
     old: tuple[jax.Array, ...]
     new: tuple[jax.Array, ...]
+    addend: Leaf  # The gradient, still sparse if it came so, which is cheaper to add.
 
 
 Formula = Callable[[Step], jax.Array]
@@ -96,7 +98,7 @@ def elementwise(
                 old.append(_value(slot, before, gradient))
                 # From what is stored, so that XLA can update the state in place.
                 new.append(_value(slot, after, gradient))
-            out.append(formula(Step(gradient, tuple(old), tuple(new))))
+            out.append(formula(Step(gradient, tuple(old), tuple(new), map_values(widen, g))))
 
         def trees(leaves: Mapping[str, list[jax.Array] | list[object]]) -> dict[str, Tree]:
             return {name: grads.replace(leaves[name], getattr(state, name)) for name in slots}

@@ -52,7 +52,7 @@ def scale_by_momentum(
 
     def direction(step: Step) -> jax.Array:
         (v,) = step.new
-        return like(momentum, v) * v + step.gradient if nesterov else v
+        return step.addend + like(momentum, v) * v if nesterov else v
 
     slots = {"trace": Slot(advance, linear=True)}
     return elementwise(MomentumState, slots, lambda t: direction, state_dtype)
