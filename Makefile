@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --dist worksteal
 # Setup compiles nothing ahead, so each of the tests' many processes would do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint docs notebooks bench
+.PHONY: setup demo test lint docs notebooks bench accelerators test-accelerators
 
 setup: $(VENV)/.has-$(EXTRAS)
 
@@ -23,7 +23,7 @@ demo: $(VENV)/.has-plot
 
 # Twice, because JAX fixes its number of devices when it starts.
 test: setup
-	$(PYTEST) --ignore tests/test_devices.py $(ARGS)
+	$(PYTEST) --ignore tests/test_devices.py --ignore tests/test_accelerators.py $(ARGS)
 	JAX_NUM_CPU_DEVICES=8 $(PYTEST) tests/test_devices.py $(ARGS)
 
 lint: setup
@@ -40,3 +40,17 @@ notebooks: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# XLA's GPU and TPU compilers get an environment of their own, on Python 3.12 or later, and no
+# network if the system allows that.
+COMPILERS = VENV=.venv-accelerators EXTRAS=accelerators
+OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn) .venv-accelerators/bin/python
+
+accelerators:
+	$(MAKE) setup $(COMPILERS)
+	$(OFFLINE) -m benchmarks.accelerators $(ARGS)
+
+test-accelerators:
+	$(MAKE) setup $(COMPILERS)
+	$(OFFLINE) -m pytest -q -n auto --dist worksteal --noconftest -p benchmarks.accelerators \
+		tests/test_accelerators.py $(ARGS)

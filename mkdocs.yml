@@ -12,6 +12,7 @@ nav:
   - checkpoints.md
   - sharding.md
   - performance.md
+  - accelerators.md
   - errors.md
   - reference.md
   - architecture.md

@@ -1,5 +1,6 @@
 """Optimizer steps over a whole model."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -69,31 +70,39 @@ def compile_time(ours: Any, stock: Any, dtype: Any = jnp.float32) -> Case:
     return Case({"optaxx": contender(ours), "optax": contender(stock)}, size)
 
 
-def deberta() -> Case:
-    """Float16 weights. Optax keeps the fast and slow ones in float32, and casts a copy."""
-    wide, grads, size = model("transformer", jnp.float16)
-    half = optax.tree.cast(wide, jnp.float16)
+def deberta_steps() -> tuple[Any, Any, Callable]:
+    """Our optimizer, optax's, and optax's step.
+
+    The weights are float16. Optax keeps the fast and slow ones in float32, and casts a copy.
+    """
     ours = optaxx.recipes.deberta(10**6, fp16=True, lookahead_k=5)
     rate = optax.warmup_cosine_decay_schedule(0, 5e-5, 10**5, 10**6)
     chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.01))
     stock = optax.lookahead(stock_loss_scale(chain), 5, 0.5)
 
-    def init(_: Any) -> Any:
-        master = optax.LookaheadParams(*(jax.tree.map(jnp.copy, wide) for _ in range(2)))
+    def init(half: Any) -> Any:
+        master = optax.LookaheadParams(*(optax.tree.cast(half, jnp.float32) for _ in range(2)))
         return master, stock.init(master)
 
     def step(_: Any, state: Any, grads: Any) -> Any:
         master, state = harness.stepper(stock)(*state, grads)
         return optax.tree.cast(master.fast, jnp.float16), (master, state)
 
+    return ours, stock._replace(init=init), step
+
+
+def deberta() -> Case:
+    wide, grads, size = model("transformer", jnp.float16)
+    half, (ours, stock, step) = optax.tree.cast(wide, jnp.float16), deberta_steps()
     contenders = {
         "optaxx": harness.optimizer(ours, half, [grads]),
-        "optax": harness.jitted(step, stock._replace(init=init), half, [grads]),
+        "optax": harness.jitted(step, stock, half, [grads]),
     }
     return Case(contenders, size, size // 2 + 2 * (size // 2 + 4 * size))
 
 
 ADAMW = optaxx.adam(weight_decay=0.01), optax.adamw(1e-3, weight_decay=0.01)
+BFLOAT16_STATE = optaxx.adam(weight_decay=0.01, state_dtype=jnp.bfloat16), ADAMW[1]
 CLIPPED = (
     optax.chain(optaxx.clip_by_global_norm(1.0), ADAMW[0]),
     optax.chain(optax.clip_by_global_norm(1.0), ADAMW[1]),
@@ -106,9 +115,7 @@ CASES = {
     "Adam": partial(compare, optaxx.adam(), optax.adam(1e-3)),
     "Adamax": partial(compare, optaxx.adamax(), optax.adamax(1e-3)),
     "AdamW": partial(compare, *ADAMW, clip=False),
-    "AdamW, bfloat16 state": partial(
-        compare, optaxx.adam(weight_decay=0.01, state_dtype=jnp.bfloat16), ADAMW[1]
-    ),
+    "AdamW, bfloat16 state": partial(compare, *BFLOAT16_STATE),
     "Clip + AdamW": partial(compare, *CLIPPED, clip=True),
     "Float16 step": _scaled,
     "Float16 step, bfloat16 gradients": partial(_scaled, dtype=jnp.bfloat16),

@@ -12,6 +12,10 @@ from benchmarks import harness, pytorch
 from benchmarks.harness import Case
 
 IDS, WIDTH = 4096, 64
+DEFERRED = (
+    optaxx.deferred_momentum(0.01, nesterov=True, l2_decay=1e-4),
+    optax.chain(optax.add_decayed_weights(1e-4), optax.sgd(0.01, 0.9, nesterov=True)),
+)
 
 
 def draw_ids(rng: np.random.Generator, rows: int, kind: str = "Zipf") -> np.ndarray:
@@ -73,8 +77,7 @@ def table_size() -> Case:
 
 def deferred_momentum() -> Case:
     table, _, slices = problem(1_000_000)
-    tx = optaxx.deferred_momentum(0.01, nesterov=True, l2_decay=1e-4)
-    stock = optax.chain(optax.add_decayed_weights(1e-4), optax.sgd(0.01, 0.9, nesterov=True))
+    tx, stock = DEFERRED
 
     def step(params: Any, state: Any, grads: Any) -> Any:
         params, state = optaxx.catch_up(params, state, {"table": grads.indices})

@@ -25,6 +25,7 @@ from optaxx._rules.trust_ratio import scale_by_trust_ratio
 from optaxx._sparse.catch_up import catch_up
 from optaxx._sparse.deferred import deferred_momentum
 from optaxx._sparse.gradients import sparse_value_and_grad
+from optaxx._sparse.layouts import table_layouts
 from optaxx._sparse.lazy import lazy
 from optaxx._structure.groups import param_groups
 from optaxx._structure.lookahead import lookahead
@@ -78,6 +79,7 @@ __all__ = [
     "sparse_momentum",
     "sparse_value_and_grad",
     "summary",
+    "table_layouts",
     "trust_ratios",
     "warmup_schedule",
 ]

@@ -198,11 +198,3 @@ def test_a_misshapen_gradient_raises_with_its_path(tx):
     params = h.tree()
     with pytest.raises(ValueError, match=r"'kernel' has shape \(1, 4\)"):
         tx.update({**params, "kernel": jnp.ones((1, 4))}, tx.init(params), params)
-
-
-def test_lowers_for_cuda_and_tpu(tx):
-    params, grads = h.tree(0, jnp.bfloat16), h.sparse_gradients(1)[0]
-    export = jax.export.export(jax.jit(h.stepper(tx)), platforms=["cuda", "tpu"])
-    module = export(params, tx.init(params), grads).mlir_module()
-    assert "stablehlo.scatter" in module
-    assert "callback" not in module

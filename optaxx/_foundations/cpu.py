@@ -4,6 +4,8 @@ It maps large temporaries afresh on every call, which costs more than the arithm
 Every other target gets the plain form: see `on_one_cpu`.
 """
 
+import functools
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,6 +21,7 @@ A = TypeVar("A")
 
 # 32 terms is the most that LLVM unrolls, and 8 floats fill a vector register.
 _TERMS, _LANES = 32, 8
+_WRITES_BFLOAT16_ROWS = (0, 11, 2)
 SMALL = 4096
 """A leaf with fewer entries is not worth a trick."""
 
@@ -81,3 +84,24 @@ def after(norm: jax.Array, x: jax.Array) -> jax.Array:
     into the consumers of `x`, and compute `x` itself ahead of time.
     """
     return x / jnp.where(norm < 0, x, 1)
+
+
+def warn_if_converted(table: jax.Array, ids: jax.Array) -> None:
+    """Warns, once, if writing these rows will make XLA convert the whole table.
+
+    Neither a view of the table as integers nor a loop over the rows avoids that.
+    """
+    affected = jax.__version_info__ < _WRITES_BFLOAT16_ROWS and jax.default_backend() == "cpu"
+    matters = table.size >= 2**20 and len(table) > 4 * ids.size
+    if affected and matters and table.dtype == jnp.bfloat16:
+        _warn_once()
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        f"On the CPU, JAX {jax.__version__} converts a whole bfloat16 array to write some of its "
+        "rows. The result is right, but each sparse step reads and writes the whole table. Use "
+        "float32 or float16 for the table and its state, or JAX 0.11.2 or later.",
+        stacklevel=2,
+    )

@@ -4,6 +4,7 @@ Padding is never -1, which wraps around even under `mode="drop"`.
 """
 
 from collections.abc import Sequence
+from typing import TypedDict
 
 import jax
 import jax.core
@@ -11,6 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
+
+from optaxx._foundations import accelerators, cpu
+
+Pair = tuple[jax.Array, jax.Array]
 
 
 def valid_ids(indices: ArrayLike | Sequence[object], size: int) -> jax.Array:
@@ -28,23 +33,31 @@ def valid_ids(indices: ArrayLike | Sequence[object], size: int) -> jax.Array:
 
 def unique(ids: jax.Array, size: int) -> jax.Array:
     """Returns valid ids sorted and without repeats, padded at the end."""
-    if not ids.size:
-        return ids
-    ordered = jnp.sort(ids, stable=False)
-    slot = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0)
-    padding = jnp.full_like(ids, size, shape=(min(ids.size, size),))
-    return padding.at[slot].set(ordered, mode="drop")
+    return _without_repeats(jnp.sort(ids, stable=False), size)[0] if ids.size else ids
 
 
 def merge(ids: jax.Array, slices: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """Returns the `unique` ids, and the sum of the slices of each."""
     if not ids.size:
         return ids, slices
-    merged = unique(ids, size)
-    # Sorting the ids alone and searching them is much faster than an argsort on CPU.
-    segment = jnp.searchsorted(merged, ids, method="scan_unrolled")
-    segment = jnp.where(ids < size, segment, len(merged))
-    return merged, jax.ops.segment_sum(slices, segment, len(merged))
+
+    def by_sorting(operands: Pair) -> Pair:
+        ids, slices = operands
+        ordered, order = jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=jnp.int32))
+        merged, segment = _without_repeats(ordered, size)
+        slices = slices.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        segment = jnp.where(ordered < size, segment, len(merged))
+        return merged, jax.ops.segment_sum(slices, segment, len(merged), indices_are_sorted=True)
+
+    def by_searching(operands: Pair) -> Pair:
+        # On a CPU, to sort the ids alone and search them is much faster than to sort pairs.
+        ids, slices = operands
+        merged = unique(ids, size)
+        segment = jnp.searchsorted(merged, ids, method="scan_unrolled")
+        segment = jnp.where(ids < size, segment, len(merged))
+        return merged, jax.ops.segment_sum(slices, segment, len(merged))
+
+    return cpu.on_one_cpu(by_searching, by_sorting, (ids, slices))
 
 
 def take(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
@@ -52,21 +65,30 @@ def take(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
     table = jnp.asarray(table)
     sharding = _explicit(table)
     zero = None if jnp.issubdtype(table.dtype, jax.dtypes.prng_key) else 0
+    if axis == 0 and sharding is None and accelerators.is_narrow(table):
+        return accelerators.gather_rows(table, ids[..., None], mode="fill", fill_value=zero)
     whole = sharding and sharding.update(spec=PartitionSpec())
-    return table.at[_index(ids, axis)].get(mode="fill", fill_value=zero, out_sharding=whole)
+    at = table.at[_index(ids, axis)]
+    return at.get(mode="fill", fill_value=zero, wrap_negative_indices=False, out_sharding=whole)
 
 
 def put(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int = 0) -> jax.Array:
     """`table` with the slices at `ids`, as `unique` returns them, overwritten."""
     table = jnp.asarray(table)
-    values = jnp.asarray(values, table.dtype)
-    return table.at[_index(ids, axis)].set(values, mode="drop", out_sharding=_explicit(table))
+    ids, options = _scatter(table, ids, axis, merged=True)
+    return table.at[_index(ids, axis)].set(
+        accelerators.finished(jnp.asarray(values, table.dtype)), **options
+    )
 
 
-def add(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.Array:
-    """`table` with `values` added to the slices at `ids`."""
-    values = values.astype(table.dtype)
-    return table.at[_index(ids, axis)].add(values, mode="drop", out_sharding=_explicit(table))
+def add(
+    table: jax.Array, ids: jax.Array, values: jax.Array, axis: int, *, merged: bool
+) -> jax.Array:
+    """`table` with `values` added at `ids`. With `merged`, those are as `unique` returns them."""
+    ids, options = _scatter(table, ids, axis, merged=merged)
+    return table.at[_index(ids, axis)].add(
+        accelerators.finished(values.astype(table.dtype)), **options
+    )
 
 
 def replicate(x: jax.Array) -> jax.Array:
@@ -87,6 +109,40 @@ def counters(table: jax.Array) -> jax.Array:
     if traced:
         return jnp.zeros(table.shape[0], jnp.int32, out_sharding=sharding)
     return jnp.zeros(table.shape[0], jnp.int32, device=sharding)
+
+
+def _without_repeats(ordered: jax.Array, size: int) -> Pair:
+    """Sorted ids with each only once, and the place that each has there."""
+    place = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0, dtype=jnp.int32)
+    padding = jnp.full_like(ordered, size, shape=(min(ordered.size, size),))
+    at = padding.at[place]
+    return at.set(ordered, mode="drop", indices_are_sorted=True, wrap_negative_indices=False), place
+
+
+class _ScatterOptions(TypedDict):
+    mode: str
+    wrap_negative_indices: bool
+    indices_are_sorted: bool
+    unique_indices: bool
+    out_sharding: NamedSharding | None
+
+
+def _scatter(
+    table: jax.Array, ids: jax.Array, axis: int, *, merged: bool
+) -> tuple[jax.Array, _ScatterOptions]:
+    """Tells XLA all that is true of the ids, which spares a GPU its atomics and a TPU a sort."""
+    cpu.warn_if_converted(table, ids)
+    size = table.shape[axis]
+    distinct = merged and size + ids.size < 2**31
+    if distinct:  # Even the padding.
+        ids = jnp.where(ids < size, ids, size + jnp.arange(ids.size, dtype=jnp.int32))
+    return ids, _ScatterOptions(
+        mode="drop",
+        wrap_negative_indices=False,
+        indices_are_sorted=merged,
+        unique_indices=distinct,
+        out_sharding=_explicit(table),
+    )
 
 
 def _index(ids: jax.Array, axis: int) -> tuple[slice | jax.Array, ...]:

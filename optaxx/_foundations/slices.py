@@ -147,7 +147,8 @@ class IndexedSlices:
             summed = rows.take(table, ids, self.axis) + merged.values
             return rows.put(table, ids, summed, self.axis)
         ids, slices = self._flat()
-        return rows.add(table, ids, jnp.moveaxis(slices, 0, self.axis), self.axis)
+        values = jnp.moveaxis(slices, 0, self.axis)
+        return rows.add(table, ids, values, self.axis, merged=self._merged == self._keys.shape)
 
     __radd__ = __add__
 

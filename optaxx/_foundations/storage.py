@@ -103,11 +103,12 @@ _cut.defjvps(lambda dx, *_: dx, None)  # On average it changes nothing.
 
 
 def _noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Array:
-    position = _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream))
+    position = jnp.zeros(shape, jnp.uint32)
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         position += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    return _mix(position)
+    # The seed comes last. Added to one axis first, it would be a kernel of its own.
+    return _mix(position + _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream)))
 
 
 def _mix(x: jax.Array) -> jax.Array:

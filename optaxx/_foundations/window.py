@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from optaxx._foundations import notes, rows
+from optaxx._foundations import cpu, notes, rows
 from optaxx._foundations.types import T, Tree
 
 
@@ -24,6 +24,10 @@ class Window:
 
     def read(self) -> jax.Array:
         return rows.take(self.table, self.ids, self.axis)
+
+    def read_back(self, written: jax.Array) -> jax.Array:
+        """The rows that were just written. An accelerator is better off keeping them."""
+        return cpu.on_one_cpu(lambda _: self.read(), lambda rows: rows, written)
 
     def write(self, new_rows: jax.Array) -> "Window":
         return Window(rows.put(self.table, self.ids, new_rows, self.axis), self.ids, self.axis)

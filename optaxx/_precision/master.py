@@ -4,7 +4,7 @@ import jax
 import optax
 
 from optaxx._foundations import nesting, rows
-from optaxx._foundations.copies import refreshed, wide_copy
+from optaxx._foundations.copies import SOURCES, refreshed, wide_copy
 from optaxx._foundations.dtypes import distance, is_half, widen
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.slices import Leaf, is_sparse, map_values, with_values
@@ -64,12 +64,18 @@ def master_weights(
             weight if master is None else refreshed(master, weight)
             for master, weight in zip(masters, weights, strict=True)
         ]
-        out, inner_state = checked.update(
-            grads.replace(map_values(widen, g) for g in grads),
-            state.inner_state,
-            grads.replace(current, params),
-            **extra,
-        )
+        tables = [
+            (current[i], (master, weights[i]))
+            for i, (g, master) in enumerate(zip(grads, masters, strict=True))
+            if is_sparse(g) and master is not None
+        ]
+        with SOURCES.holding(tables):
+            out, inner_state = checked.update(
+                grads.replace(map_values(widen, g) for g in grads),
+                state.inner_state,
+                grads.replace(current, params),
+                **extra,
+            )
         steps: list[Leaf] = [*grads.of(out)]
         for i, master in enumerate(masters):
             if master is not None:

@@ -69,7 +69,7 @@ def guarded_update(
     skip = ~jnp.isfinite(norm)
 
     grads, verdict = [scaled(g, unscale) for g in raw], Verdict(skip)
-    with measured.knowing(grads, squares):
+    with measured.SQUARES.holding(zip(grads, squares, strict=True)):
         out, new = inner.update(
             leaves.replace(grads), verdict.tell(state.inner_state), params, **extra
         )

@@ -93,7 +93,7 @@ def elementwise(
                 after = _advance(slot, before, g, gradient, verdict, count, stream)
                 if isinstance(home, Window):
                     home = home.write(after)
-                    after = home.read()
+                    after = home.read_back(after)
                 stored[name][i], homes[name][i] = after, home if isinstance(home, Window) else after
                 old.append(_value(slot, before, gradient))
                 # From what is stored, so that XLA can update the state in place.

@@ -40,8 +40,8 @@ def advance(
 
 def settle(ring: jax.Array, since: jax.Array, w: jax.Array, v: jax.Array) -> Pair:
     """The change owed to rows that were current after `since` steps, and their velocity."""
-    matrix = rows.take(ring.astype(v.dtype), rows.replicate(since % RING))
-    a, b, c, d = (x.reshape(-1, *[1] * (w.ndim - 1)) for x in matrix.reshape(-1, 4).T)
+    matrix = rows.take(ring.reshape(RING, 4).astype(v.dtype), rows.replicate(since % RING))
+    a, b, c, d = (x.reshape(-1, *[1] * (w.ndim - 1)) for x in matrix.T)
     w = finite_part(w)
     return a * w + b * v, c * w + d * v
 

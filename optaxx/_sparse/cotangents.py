@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from optaxx._foundations import rows
+from optaxx._foundations import accelerators, rows
+from optaxx._foundations.dtypes import is_float
 from optaxx._foundations.slices import IndexedSlices, cast_values
 from optaxx._foundations.types import Shape
 
@@ -51,7 +52,7 @@ class Node(NamedTuple):
 def evaluate(
     jaxpr: Jaxpr, consts: Sequence[jax.Array], args: Sequence[Node], shapes: Collection[Shape]
 ) -> list[Node]:
-    """Replays `jaxpr`, stepping into the calls that return an array of one of `shapes`."""
+    """Replays `jaxpr`, stepping into the calls that take or return an array of one of `shapes`."""
     nodes = [*map(Node, consts), *args]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], nodes, strict=True))
 
@@ -63,7 +64,9 @@ def evaluate(
 
     for eqn in jaxpr.eqns:
         operands = [read(var) for var in eqn.invars]
-        if eqn.primitive.name in _CALLS and any(is_table(v.aval) for v in eqn.outvars):
+        if eqn.primitive.name in _CALLS and any(
+            is_table(v.aval) for v in (*eqn.invars, *eqn.outvars)
+        ):
             if eqn.params.get("prevent_cse") and eqn.params.get("differentiated"):
                 # This is what keeps XLA from undoing `jax.checkpoint`.
                 held = [i for i, var in enumerate(eqn.invars) if not is_table(var.aval)]
@@ -73,6 +76,9 @@ def evaluate(
             body = eqn.params[_CALLS[eqn.primitive.name]]
             consts = getattr(body, "consts", ())
             results = evaluate(getattr(body, "jaxpr", body), consts, operands, shapes)
+        elif eqn.primitive.name == "gather" and is_table(eqn.invars[0].aval):
+            with eqn.ctx.manager:
+                results = [Node(_look_up(eqn, *operands), eqn, operands)]
         else:
             with eqn.ctx.manager:
                 params = eqn.primitive.get_bind_params(eqn.params)
@@ -81,6 +87,21 @@ def evaluate(
             results = [Node(value, eqn, operands) for value in values]
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _look_up(gather: JaxprEqn, table: Node, starts: Node) -> jax.Array:
+    """Replays a lookup in the form that reads no more of the table than its rows."""
+    params, fill = gather.params, gather.params["fill_value"]
+    if table.primitive == "convert_element_type" and (not fill or np.isnan(fill)):
+        source = table.operands[0]
+        if is_float(source.value) and is_float(table.value):
+            return _look_up(gather, source, starts).astype(table.value.dtype)
+    x, ids = table.value, starts.value
+    by_row = jax.lax.GatherDimensionNumbers((np.ndim(ids) - 1,), (0,), (0,))
+    whole_rows = params["dimension_numbers"] == by_row and params["slice_sizes"][1:] == x.shape[1:]
+    if whole_rows and accelerators.is_narrow(x) and not any(jax.typeof(x).sharding.spec):
+        return accelerators.gather_rows(x, ids, params["mode"], fill)
+    return gather.primitive.bind(x, ids, **params)
 
 
 def as_slices(gradient: Node) -> IndexedSlices:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks, rows
+from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import finite_part, like, wide_dtype, widen
 from optaxx._foundations.leaves import Leaves, addable, by_path, entries, zeros
 from optaxx._foundations.slices import IndexedSlices, dense, is_sparse, with_values
@@ -98,8 +99,8 @@ def deferred_momentum(
                 blank = jnp.zeros((len(ids), *g.shape[1:]), g.dtype)
                 g = (g + IndexedSlices(ids, blank, g.shape)).coalesce()
                 ids = g.indices
-                last, w_rows, v_rows = (rows.take(x, ids) for x in (since[name], w, v))
-                change, new = late_step(last, w_rows, v_rows, g.values)
+                last, v_rows = rows.take(since[name], ids), rows.take(v, ids)
+                change, new = late_step(last, weight_rows(w, ids, 0), v_rows, g.values)
                 change = with_values(g, change)
                 used = g.values.reshape(len(ids), -1).any(axis=1)
                 stale += jnp.sum(used & (last != before), dtype=jnp.int32)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax
 import optax
 
-from optaxx._foundations import nesting, notes, ownership, paths, rows, storage, window
+from optaxx._foundations import nesting, notes, ownership, paths, storage, window
+from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.slices import IndexedSlices, coalesced, is_sparse, map_values, with_values
@@ -69,7 +70,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         values = [g.values if is_sparse(g) else g if ours else widen(g) for g in merged]
         weights = [] if params is None else list(grads.weights("lazy"))
         for i, g in tables.items() if weights else ():
-            weights[i] = rows.take(weights[i], g.indices, g.axis)
+            weights[i] = weight_rows(weights[i], g.indices, g.axis)
         arrays = [windows[j].read() if j in windows else x for j, x in enumerate(old)]
 
         def run(values: Sequence[Tree], weights: Sequence[Tree], state: Tree) -> tuple[Tree, Tree]:

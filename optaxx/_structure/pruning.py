@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from optaxx._foundations import checks, masks, nesting, paths, rows
+from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import widen
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.masks import Mask
@@ -142,5 +143,6 @@ def _to_zero(step: Leaf, weight: jax.Array, pruned: jax.Array) -> Leaf:
     if not is_sparse(step):
         return jnp.where(pruned, -widen(weight), step)
     step = step.coalesce()
-    weight, pruned = (rows.take(x, step.indices, step.axis) for x in (weight, pruned))
+    weight = weight_rows(weight, step.indices, step.axis)
+    pruned = rows.take(pruned, step.indices, step.axis)
     return with_values(step, jnp.where(pruned, -widen(weight), step.values))

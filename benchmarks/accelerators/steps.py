@@ -1,0 +1,123 @@
+"""The benchmark's steps, on shapes alone: ours, and the nearest in stock optax."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optaxx
+from benchmarks import dense, harness, sparse
+from benchmarks.accelerators.targets import compile_step
+
+ROWS = 1_000_000
+# The benchmark's transformer at twice the width, so that its matrices do not fit on the chip.
+_LAYER = [(1024, 1024)] * 4 + [(1024, 4096), (4096, 1024), (4096,)] + [(1024,)] * 9
+MODEL = [(32768, 1024), *_LAYER * 4]
+PARAMETERS = sum(map(math.prod, MODEL))
+
+Compile = Callable[[str], jax.stages.Compiled]
+"""From the name of a target."""
+
+
+class Pair(NamedTuple):
+    ours: Compile
+    stock: Compile
+
+
+def dense_step(tx: optax.GradientTransformation, grads: str, weights: str = "float32") -> Compile:
+    params, gradients = ([jax.ShapeDtypeStruct(s, t) for s in MODEL] for t in (weights, grads))
+    state = jax.eval_shape(tx.init, params)
+    return lambda target: compile_step(target, harness.stepper(tx), params, state, gradients)
+
+
+def dense_pair(
+    ours: optax.GradientTransformation, stock: optax.GradientTransformation, grads: str = "float32"
+) -> Pair:
+    return Pair(dense_step(ours, grads), dense_step(stock, grads))
+
+
+def deberta() -> Pair:
+    ours, stock, step = dense.deberta_steps()
+    half = [jax.ShapeDtypeStruct(shape, "float16") for shape in MODEL]
+    return Pair(
+        dense_step(ours, "float16", "float16"),
+        lambda target: compile_step(target, step, half, jax.eval_shape(stock.init, half), half),
+    )
+
+
+def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return table[ids]
+
+
+def table_step(
+    tx: optax.GradientTransformation,
+    width: int = sparse.WIDTH,
+    dtype: str = "float32",
+    *,
+    dense_gradient: bool = False,
+    layouts: bool = True,
+    look_up: Callable = look_up,
+) -> Compile:
+    """A whole train step on one table: catch-up, lookup, backward, update and apply."""
+
+    def step(params: dict, state: optax.OptState, ids: jax.Array) -> tuple:
+        def loss(params: dict) -> jax.Array:
+            rows = look_up(params["table"], ids).astype(jnp.float32)
+            return optaxx.scale_loss(jnp.tanh(rows @ params["head"]).sum(), state)
+
+        params, state = optaxx.catch_up(params, state, {"table": ids})
+        gradient = (
+            jax.value_and_grad(loss)
+            if dense_gradient
+            else optaxx.sparse_value_and_grad(loss, "table")
+        )
+        return harness.stepper(tx)(params, state, gradient(params)[1])
+
+    params = {
+        "table": jax.ShapeDtypeStruct((ROWS, width), dtype),
+        "head": jax.ShapeDtypeStruct((width, 8), "float32"),
+    }
+    args = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((sparse.IDS,), "int32")
+    tables = "table" if layouts and not dense_gradient else ""
+    return lambda target: compile_step(target, step, *args, tables)
+
+
+def table_pair(
+    ours: optax.GradientTransformation,
+    stock: optax.GradientTransformation,
+    width: int = sparse.WIDTH,
+    dtype: str = "float32",
+    *,
+    layouts: bool = True,
+) -> Pair:
+    return Pair(
+        table_step(ours, width, dtype, layouts=layouts),
+        table_step(stock, width, dense_gradient=True),
+    )
+
+
+DENSE = {
+    "AdamW": dense_pair(*dense.ADAMW),
+    "Adamax": dense_pair(optaxx.adamax(), optax.adamax(1e-3)),
+    "AdamW, bfloat16 state": dense_pair(*dense.BFLOAT16_STATE),
+    "Clip + AdamW": dense_pair(*dense.CLIPPED),
+    "Float16 step": dense_pair(*dense.SCALED, "float16"),
+    "Float16 step, bfloat16 gradients": dense_pair(*dense.SCALED, "bfloat16"),
+    "LAMB": dense_pair(*dense.LAMB),
+    "DeBERTa recipe, float16, lookahead": deberta(),
+}
+
+_LAZY, _ADAM = optaxx.lazy(optaxx.adam()), optax.adam(1e-3)
+SPARSE = {
+    "Lazy Adam": table_pair(_LAZY, _ADAM),
+    "Lazy Adam, without `table_layouts`": table_pair(_LAZY, _ADAM, layouts=False),
+    "Lazy Adam, width 128, without": table_pair(_LAZY, _ADAM, 128, layouts=False),
+    "Lazy Adam, loss scale": table_pair(optaxx.dynamic_loss_scale(_LAZY), _ADAM),
+    "Lazy Adam, bfloat16 table, master": table_pair(
+        optaxx.master_weights(_LAZY), _ADAM, dtype="bfloat16"
+    ),
+    "Deferred momentum, with catch_up": table_pair(*sparse.DEFERRED),
+}

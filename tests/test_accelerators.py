@@ -1,0 +1,164 @@
+"""What XLA's GPU and TPU compilers make of our steps. `make test-accelerators` runs this file."""
+
+import functools
+import re
+import sys
+
+import pytest
+
+if "benchmarks.accelerators" not in sys.modules:
+    pytest.skip("needs the compilers: make test-accelerators", allow_module_level=True)
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optaxx as ox
+from benchmarks.accelerators import counts, steps, targets
+from benchmarks.accelerators.steps import ROWS
+from benchmarks.accelerators.targets import GPU, TARGETS, TPU
+from tests import helpers as h
+from tests.table import TABLE
+
+LAZY, DEFERRED = ox.lazy(ox.adam(weight_decay=0.1)), ox.deferred_momentum(0.1, l2_decay=0.1)
+
+
+def is_table(array):
+    return len(array.shape) > 1 and ROWS in array.shape
+
+
+def table_writers(program):
+    return [k for k in counts.kernels(program) if any(map(is_table, k.results))]
+
+
+def assert_in_place(program, table_bytes):
+    """A narrow table's copy can fit on the chip, and so needs no scratch: look for it too."""
+    assert counts.count(program).scratch < 0.1 * table_bytes
+    writers = table_writers(program)
+    assert writers
+    assert all("scatter" in k.text.partition("=")[0] for k in writers), [
+        k.text[:99] for k in writers
+    ]
+    assert not any(k.op == "while" for k in counts.kernels(program))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", TABLE)
+def test_every_transformation_compiles(name, target):
+    tx, params = TABLE[name].make(0.1), h.tree(0, jnp.bfloat16)
+    args = params, jax.eval_shape(tx.init, params), h.sparse_gradients(1)[0]
+    program = targets.compile_step(target, h.stepper(tx), *args)
+    assert counts.count(program).kernels
+    assert "callback" not in program.as_text()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_counts_of_a_known_step(target):
+    """Plain gradient descent reads a weight and its gradient, and writes the weight."""
+    got = counts.count(steps.dense_step(optax.sgd(0.1), "float32")(target))
+    assert got.bytes_moved == 12 * steps.PARAMETERS
+    assert 0 < got.kernels <= len(steps.MODEL)
+    assert bool(got.cycles) == (target == TPU)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", steps.DENSE)
+def test_no_dense_step_moves_more_bytes_than_optaxs(name, target):
+    ours, stock = (counts.count(compile_for(target)) for compile_for in steps.DENSE[name])
+    more = round((ours.bytes_moved - stock.bytes_moved) / steps.PARAMETERS, 2)
+    if "DeBERTa" in name and target == GPU:
+        # Optax's step overwrites the float16 weights unread. `apply_updates` has to read them.
+        assert more == 2
+    else:
+        assert more <= 0
+    assert ours.scratch < 0.25 * steps.PARAMETERS
+
+
+@pytest.mark.parametrize("width", [16, 32, 64, 96, 128, 192, 300])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("tx", [LAZY, DEFERRED], ids=["lazy", "deferred"])
+def test_a_tpu_never_copies_a_table(tx, dtype, width):
+    program = steps.table_step(tx, width, dtype)(TPU)
+    assert_in_place(program, ROWS * width * jnp.dtype(dtype).itemsize)
+
+
+def test_without_layouts_a_tpu_copies_tables_unless_their_width_is_a_multiple_of_128():
+    assert_in_place(steps.table_step(LAZY, 128, layouts=False)(TPU), ROWS * 128 * 4)
+    assert "copy" in {k.op for k in table_writers(steps.table_step(LAZY, 64, layouts=False)(TPU))}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("tx", "dtype"),
+    [
+        (ox.lazy(optax.adamw(0.1)), "float32"),
+        (ox.lazy(ox.adam(state_dtype="bfloat16")), "float32"),
+        (ox.dynamic_loss_scale(ox.master_weights(LAZY)), "bfloat16"),
+        (ox.dynamic_loss_scale(ox.lazy(ox.master_weights(ox.adam()))), "bfloat16"),
+        (ox.dynamic_loss_scale(ox.master_weights(DEFERRED)), "bfloat16"),
+        (ox.master_weights(ox.prune(LAZY, 50)), "bfloat16"),
+        (ox.sgd(0.1), "float32"),
+    ],
+)
+def test_nor_do_other_chains(tx, dtype, target):
+    assert_in_place(steps.table_step(tx, 32, dtype)(target), ROWS * 32 * 4)
+
+
+@pytest.mark.parametrize("width", [32, 64])
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda t, i: jnp.take(t, i, axis=0),
+        lambda t, i: jnp.take(t.astype(jnp.bfloat16), i, axis=0),  # As Flax's Embed does.
+        lambda t, i: jax.vmap(lambda j: t[j])(i),  # As Equinox's Embedding does.
+        lambda t, i: jax.checkpoint(lambda t: jnp.sin(t[i.reshape(-1, 8)]))(t).sum(1),
+    ],
+)
+def test_nor_do_other_lookups(look_up, width):
+    assert_in_place(steps.table_step(LAZY, width, look_up=look_up)(TPU), ROWS * width * 4)
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_nor_does_a_table_that_is_split_over_chips(width):
+    mesh = jax.sharding.Mesh(np.array(targets.devices(TPU)), "chips")
+    by_row, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("chips"), jax.P()))
+
+    def step(params, state, ids):
+        grads = ox.sparse_value_and_grad(lambda p: jnp.tanh(p["table"][ids]).sum(), "table")(params)
+        return h.stepper(LAZY)(params, state, grads[1])
+
+    params = {"table": jax.ShapeDtypeStruct((4 * ROWS, width), "float32")}
+    carry = jax.tree.map(
+        lambda x: x.update(sharding=by_row if x.ndim == 2 else whole),
+        (params, jax.eval_shape(LAZY.init, params)),
+    )
+    layouts = ox.table_layouts(carry, "table")
+    step = jax.jit(
+        step, donate_argnums=(0, 1), in_shardings=(*layouts, None), out_shardings=layouts
+    )
+    program = step.lower(*carry, jax.ShapeDtypeStruct((4096,), "int32", sharding=by_row)).compile()
+    assert_in_place(program, ROWS * width * 4)
+
+
+@functools.cache
+def sparse_step(name, target):
+    return steps.table_step({"lazy": LAZY, "deferred": DEFERRED}[name])(target)
+
+
+@pytest.mark.parametrize("name", ["lazy", "deferred"])
+def test_scatters_say_that_their_ids_are_sorted_and_unique(name):
+    text = sparse_step(name, GPU).as_text()
+    scatters = re.findall(r"= \w+\[(\d+)\S* scatter\((.*)", text)
+    assert sum(int(rows) == ROWS for rows, _ in scatters) >= 3
+    for rows, rest in scatters:
+        assert "indices_are_sorted=true" in rest
+        assert "unique_indices=true" in rest or int(rows) != ROWS
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("name", "most"), [("lazy", 30), ("deferred", 80)])
+def test_a_sparse_step_is_few_kernels(name, most, target):
+    program = sparse_step(name, target)
+    assert counts.count(program).kernels <= most
+    assert "searchsorted" not in program.as_text()
