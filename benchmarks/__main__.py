@@ -8,10 +8,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from benchmarks import chart, dense, harness, pytorch, recommender, sparse
+from benchmarks import chart, dense, harness, pytorch, recommender, sparse, tables
 from benchmarks.chart import Ratios
 
-CASES = dense.CASES | sparse.CASES | recommender.CASES
+CASES = dense.CASES | sparse.CASES | recommender.CASES | tables.CASES
 
 
 def row(name: str, case: harness.Case, rounds: int, bandwidth: float) -> tuple[str, Ratios]:
@@ -42,7 +42,9 @@ def main() -> None:
     if not names or args.rounds < 1:
         parser.error(f"need at least one round, and one case of: {'; '.join(CASES)}")
 
-    packages = ["jax", "optax"] + ["torch"] * pytorch.AVAILABLE
+    packages = (
+        ["jax", "optax"] + ["torch"] * pytorch.AVAILABLE + ["fbgemm-gpu-cpu"] * pytorch.HAS_FBGEMM
+    )
     bandwidth = harness.bandwidth()
     print(
         f"{jax.devices()[0].device_kind}, {bandwidth / 1e9:.0f} GB/s;",

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -18,6 +19,9 @@ DEVICE = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
 AVAILABLE = torch is not None and (
     DEVICE == "cpu" or (DEVICE == "cuda" and torch.cuda.is_available())
 )
+
+
+HAS_FBGEMM = AVAILABLE and DEVICE == "cpu" and find_spec("fbgemm_gpu") is not None
 
 
 def tensor(x: Any) -> Any:
@@ -69,3 +73,22 @@ def sparse_adam(table: Any, batches: Sequence[tuple[Any, Any]]) -> Contender:
         adam.step()
 
     return contender(step)
+
+
+def fbgemm_tables(tables: Sequence[Any], rate: float, eps: float) -> Any:
+    """FBGEMM's tables, with these weights and its exact row-wise Adagrad."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+    specs = [(*t.shape, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for t in tables]
+    layer = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        specs, optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=rate, eps=eps
+    )
+    for theirs, ours in zip(layer.split_embedding_weights(), tables, strict=True):
+        theirs.copy_(tensor(ours))
+    return layer
+
+
+def without_padding(ids: np.ndarray) -> tuple[Any, Any]:
+    """The real ids of some bags in one list, and where in it each bag starts."""
+    offsets = np.cumulative_sum((ids >= 0).sum(-1).ravel(), include_initial=True)
+    return tensor(ids[ids >= 0]).long(), tensor(offsets).long()

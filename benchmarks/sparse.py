@@ -18,13 +18,15 @@ DEFERRED = (
 )
 
 
-def draw_ids(rng: np.random.Generator, rows: int, kind: str = "Zipf") -> np.ndarray:
+def draw_ids(
+    rng: np.random.Generator, rows: int, kind: str = "Zipf", size: Any = IDS
+) -> np.ndarray:
     if kind == "uniform":
-        return rng.integers(rows, size=IDS)
+        return rng.integers(rows, size=size)
     if kind == "equal":
-        return np.full(IDS, rng.integers(rows))
+        return np.full(size, rng.integers(rows))
     # Zipf with exponent 1.1, its ranks scattered over the table.
-    return rng.zipf(1.1, IDS) % rows * 999_983 % rows
+    return rng.zipf(1.1, size) % rows * 999_983 % rows
 
 
 def problem(rows: int, kind: str = "Zipf") -> tuple[Any, list[Any], list[Any]]:

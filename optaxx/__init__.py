@@ -9,10 +9,11 @@ from optaxx._foundations.states import Progress, StoppingState
 from optaxx._foundations.types import Scalar
 from optaxx._inspect.metrics import metrics, trust_ratios
 from optaxx._inspect.summary import summary
-from optaxx._optimizers import adam, adamax, lamb, radam, sgd, sparse_momentum
+from optaxx._optimizers import adagrad, adam, adamax, lamb, radam, sgd, sparse_momentum
 from optaxx._precision.loss_scale import dynamic_loss_scale, scale_loss
 from optaxx._precision.master import master_weights
 from optaxx._precision.skipping import skip_nonfinite
+from optaxx._rules.adagrad import scale_by_adagrad
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.clipping import clip_by_global_norm, clip_by_norm, clip_by_value
@@ -24,6 +25,7 @@ from optaxx._rules.schedules import warmup_schedule
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
 from optaxx._sparse.catch_up import catch_up
 from optaxx._sparse.deferred import deferred_momentum
+from optaxx._sparse.embedding_bag import embedding_bag
 from optaxx._sparse.gradients import sparse_value_and_grad
 from optaxx._sparse.layouts import table_layouts
 from optaxx._sparse.lazy import lazy
@@ -43,6 +45,7 @@ __all__ = [
     "Scalar",
     "StopReason",
     "StoppingState",
+    "adagrad",
     "adam",
     "adamax",
     "add_decay",
@@ -53,6 +56,7 @@ __all__ = [
     "clip_by_value",
     "deferred_momentum",
     "dynamic_loss_scale",
+    "embedding_bag",
     "flags",
     "interop",
     "lamb",
@@ -65,6 +69,7 @@ __all__ = [
     "prune",
     "radam",
     "recipes",
+    "scale_by_adagrad",
     "scale_by_adam",
     "scale_by_adamax",
     "scale_by_learning_rate",

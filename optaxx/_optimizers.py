@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from optaxx._foundations import checks, masks
 from optaxx._foundations.masks import Mask
 from optaxx._foundations.types import Scalar
+from optaxx._rules.adagrad import scale_by_adagrad
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.decay import add_decay
@@ -64,6 +65,7 @@ def adam(
     eps: Scalar = 1e-8,
     *,
     bias_correction: bool = True,
+    eps_placement: str = "after_correction",
     weight_decay: Scalar = 0.0,
     l2_decay: Scalar = 0.0,
     l1_decay: Scalar = 0.0,
@@ -78,6 +80,7 @@ def adam(
         b2: The second moment's rate.
         eps: Keeps the denominator above zero.
         bias_correction: Whether to divide the moments by `1 - b**t`.
+        eps_placement: `"after_correction"`, or `"before_correction"` as in PyTorch's `SparseAdam`.
         weight_decay: Decoupled decay, which follows the learning rate.
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
@@ -93,7 +96,14 @@ def adam(
         [-1.25  1.5 ]
     """
     before, after = _decays(weight_decay, l2_decay, l1_decay, mask)
-    rule = scale_by_adam(b1, b2, eps, bias_correction=bias_correction, state_dtype=state_dtype)
+    rule = scale_by_adam(
+        b1,
+        b2,
+        eps,
+        bias_correction=bias_correction,
+        eps_placement=eps_placement,
+        state_dtype=state_dtype,
+    )
     return optax.chain(before, rule, after, scale_by_learning_rate(learning_rate))
 
 
@@ -132,6 +142,59 @@ def radam(
     """
     before, after = _decays(weight_decay, l2_decay, l1_decay, mask)
     rule = scale_by_radam(b1, b2, eps, state_dtype=state_dtype)
+    return optax.chain(before, rule, after, scale_by_learning_rate(learning_rate))
+
+
+def adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: Scalar = 0.1,
+    eps: Scalar = 1e-7,
+    *,
+    eps_placement: str = "root",
+    row_wise: bool = False,
+    weight_decay: Scalar = 0.0,
+    l2_decay: Scalar = 0.0,
+    l1_decay: Scalar = 0.0,
+    mask: Mask = None,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adagrad, by default as optax computes it. See `scale_by_adagrad`.
+
+    Without decay, a sparse gradient gives a sparse update. For PyTorch's and FBGEMM's numbers,
+    pass `initial_accumulator_value=0`, their `eps`, and `eps_placement="denominator"`.
+
+    Args:
+        learning_rate: A rate or a schedule.
+        initial_accumulator_value: The sum of squares at the start.
+        eps: Keeps the denominator above zero.
+        eps_placement: `"root"` or `"denominator"`.
+        row_wise: Keep one sum for each row of a matrix, as FBGEMM does.
+        weight_decay: Decoupled decay, which follows the learning rate.
+        l2_decay: L2 regularisation, added to the gradient.
+        l1_decay: L1 regularisation, added to the gradient.
+        mask: The leaves that decay; all by default.
+        state_dtype: The state's dtype. bfloat16 is rounded stochastically.
+
+    Returns:
+        A gradient transformation.
+
+    Raises:
+        ValueError: If an argument is out of range.
+
+    Examples:
+        >>> tx, w = adagrad(0.5, row_wise=True), jnp.zeros((1000, 8))
+        >>> g = optaxx.IndexedSlices([3], jnp.ones((1, 8)), w.shape)
+        >>> tx.update(g, tx.init(w), w)[0]
+        IndexedSlices(1 rows of float32[1000, 8])
+    """
+    before, after = _decays(weight_decay, l2_decay, l1_decay, mask)
+    rule = scale_by_adagrad(
+        initial_accumulator_value,
+        eps,
+        eps_placement=eps_placement,
+        row_wise=row_wise,
+        state_dtype=state_dtype,
+    )
     return optax.chain(before, rule, after, scale_by_learning_rate(learning_rate))
 
 

@@ -7,15 +7,18 @@ import jax.core
 import jax.numpy as jnp
 from jax.lax import GatherDimensionNumbers, GatherScatterMode
 
+from optaxx._foundations import cpu
+
 _NARROW = 64
 
 
 def is_narrow(table: jax.Array) -> bool:
     """Whether `gather_rows` is for this table."""
-    return isinstance(table, jax.core.Tracer) and table.ndim == 2 and 1 < table.shape[1] < _NARROW
+    narrow = table.ndim == 2 and 1 < table.shape[1] < _NARROW
+    return narrow and isinstance(table, jax.core.Tracer) and not cpu.is_lone_device()
 
 
-@functools.partial(jax.jit, static_argnames=("mode", "fill_value"), inline=True)
+@functools.partial(jax.jit, static_argnames=("mode", "fill_value"))
 def gather_rows(
     table: jax.Array, starts: jax.Array, mode: str | GatherScatterMode, fill_value: float | None
 ) -> jax.Array:
@@ -44,4 +47,6 @@ def finished(rows: jax.Array) -> jax.Array:
     XLA would otherwise read their sources inside the scatter. If one of those is a table that
     is written too, it then has to be copied first.
     """
+    if cpu.is_lone_device():
+        return rows
     return jax.lax.platform_dependent(rows, cpu=lambda x: x, default=jax.lax.optimization_barrier)

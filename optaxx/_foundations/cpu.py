@@ -26,15 +26,21 @@ SMALL = 4096
 """A leaf with fewer entries is not worth a trick."""
 
 
-def on_one_cpu(tuned: Callable[[A], T], plain: Callable[[A], T], operand: A) -> T:
-    """Calls `tuned` when compiling for a lone CPU device, and `plain` otherwise.
+def is_lone_device() -> bool:
+    """Whether JAX has one CPU device and no other. With more, a leaf may be sharded."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
-    With several devices a leaf may be sharded, and reshaping it would gather it.
-    """
-    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+
+def is_lone(operand: object) -> bool:
+    """Whether `operand` is being traced for a lone CPU. Nothing is fused outside `jit`."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operand))
+    return traced and is_lone_device()
+
+
+def on_one_cpu(tuned: Callable[[A], T], plain: Callable[[A], T], operand: A) -> T:
+    """Calls `tuned` when compiling for a lone CPU device, and `plain` otherwise."""
+    if not is_lone(operand):
         return plain(operand)
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operand)):
-        return plain(operand)  # Nothing is fused outside `jit`.
     return jax.lax.platform_dependent(operand, cpu=tuned, default=plain)
 
 

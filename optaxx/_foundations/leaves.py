@@ -71,8 +71,11 @@ class Leaves:
         """Like `of`, for state that only some weights have."""
         return cast(list[jax.Array | None], self.objects(other))
 
-    def of(self, other: Tree) -> list[jax.Array]:
-        """The matching leaves of a parameter-shaped tree, with their shapes checked."""
+    def of(self, other: Tree, *, by_row: bool = False) -> list[jax.Array]:
+        """The matching leaves of a parameter-shaped tree, with their shapes checked.
+
+        With `by_row`, that tree has one number for each row.
+        """
         flat = self._up_to(other)
         for i, (x, y) in enumerate(zip(self._all, flat, strict=True)):
             if is_integer(x) and is_float(y):
@@ -87,7 +90,7 @@ class Leaves:
                     f"{self.names[i]!r} has a gradient, but is no floating-point "
                     "parameter of those that the optimizer was given."
                 )
-            if shape_of(x) != shape_of(y):
+            if shape_of(x)[: 1 if by_row else None] != shape_of(y):
                 raise ValueError(
                     f"The gradient of {self.names[i]!r} has shape {shape_of(x)}, but "
                     f"the parameter has shape {shape_of(y)}."

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from optaxx._foundations import cpu
 from optaxx._foundations.dtypes import abs_square, is_half, root, widen
-from optaxx._foundations.slices import Leaf, is_sparse
+from optaxx._foundations.slices import Leaf, coalesced, is_sparse
 
 
 def sums_of_squares(leaves: Iterable[Leaf]) -> list[jax.Array]:
     """The squared norm of each leaf. A sparse leaf's duplicates are merged first."""
-    arrays = [x.coalesce().values if is_sparse(x) else jnp.asarray(x) for x in leaves]
+    arrays = [coalesced(x).values if is_sparse(x) else jnp.asarray(x) for x in leaves]
     halves = [x for x in arrays if _worth_tuning(x)]
     tuned = iter(
         cpu.on_one_cpu(
@@ -43,6 +43,12 @@ def over_shards(partial: jax.Array) -> jax.Array:
         )
     axes = tuple(axis for axis in manual if axis in _varying(partial))
     return jax.lax.psum(partial, axes) if axes else partial
+
+
+def over_columns(row_means: jax.Array, state: jax.Array) -> jax.Array:
+    """Inside `shard_map`, completes a mean over the mesh axes that do not split the rows' state."""
+    axes = tuple(_varying(row_means) - _varying(state))
+    return jax.lax.pmean(row_means, axes) if axes else row_means
 
 
 def global_size(x: jax.Array) -> int:

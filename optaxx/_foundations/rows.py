@@ -13,12 +13,10 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from optaxx._foundations import accelerators, cpu
-
-Pair = tuple[jax.Array, jax.Array]
+from optaxx._foundations import accelerators, cpu, duplicates
 
 
-def valid_ids(indices: ArrayLike | Sequence[object], size: int) -> jax.Array:
+def valid_ids(indices: ArrayLike | Sequence[object], size: int, name: str = "indices") -> jax.Array:
     """Returns int32 ids, with those outside `[0, size)` turned into padding."""
     traced = any(isinstance(x, jax.Array) for x in jax.tree.leaves(indices))
     xp = jnp if traced else np  # NumPy, because JAX would wrap 64-bit ids.
@@ -26,38 +24,28 @@ def valid_ids(indices: ArrayLike | Sequence[object], size: int) -> jax.Array:
     if not ids.size:
         return jnp.zeros(ids.shape, jnp.int32)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"indices must be integers, got {ids.dtype}.")
+        raise TypeError(f"{name} must be integers, got {ids.dtype}.")
     valid = (ids >= 0) & (ids <= min(size - 1, jnp.iinfo(ids.dtype).max))
     return jnp.asarray(xp.where(valid, ids.astype(np.int32), np.int32(size)))
 
 
 def unique(ids: jax.Array, size: int) -> jax.Array:
-    """Returns valid ids sorted and without repeats, padded at the end."""
-    return _without_repeats(jnp.sort(ids, stable=False), size)[0] if ids.size else ids
-
-
-def merge(ids: jax.Array, slices: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """Returns the `unique` ids, and the sum of the slices of each."""
+    """Returns valid ids without repeats, padded at the end. On a lone CPU they are unordered."""
     if not ids.size:
-        return ids, slices
+        return ids
+    if cpu.is_lone(ids):
+        return duplicates.by_hashing(ids, size)[0]
+    return duplicates.of_sorted(jnp.sort(ids, stable=False), size)[0]
 
-    def by_sorting(operands: Pair) -> Pair:
-        ids, slices = operands
-        ordered, order = jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=jnp.int32))
-        merged, segment = _without_repeats(ordered, size)
-        slices = slices.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        segment = jnp.where(ordered < size, segment, len(merged))
-        return merged, jax.ops.segment_sum(slices, segment, len(merged), indices_are_sorted=True)
 
-    def by_searching(operands: Pair) -> Pair:
-        # On a CPU, to sort the ids alone and search them is much faster than to sort pairs.
-        ids, slices = operands
-        merged = unique(ids, size)
-        segment = jnp.searchsorted(merged, ids, method="scan_unrolled")
-        segment = jnp.where(ids < size, segment, len(merged))
-        return merged, jax.ops.segment_sum(slices, segment, len(merged))
-
-    return cpu.on_one_cpu(by_searching, by_sorting, (ids, slices))
+def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Like `take`, for a model: the rows are sharded as the ids are."""
+    sharding = _explicit(ids) or _explicit(table)
+    if sharding is None:
+        return take(table, ids)
+    spec = PartitionSpec(*jax.typeof(ids).sharding.spec, *jax.typeof(table).sharding.spec[1:])
+    at = table.at[ids]
+    return at.get(mode="fill", fill_value=0, out_sharding=sharding.update(spec=spec))
 
 
 def take(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
@@ -101,6 +89,8 @@ def replicate(x: jax.Array) -> jax.Array:
 
 def counters(table: jax.Array) -> jax.Array:
     """An int32 zero for each row, sharded as the rows are."""
+    if jax.sharding.get_abstract_mesh().manual_axes:  # It must vary as the table does.
+        return jnp.zeros_like(table, jnp.int32, table.shape[:1])
     traced = isinstance(table, jax.core.Tracer)
     sharding = _explicit(table) if traced else getattr(table, "sharding", None)
     if not isinstance(sharding, NamedSharding):
@@ -109,14 +99,6 @@ def counters(table: jax.Array) -> jax.Array:
     if traced:
         return jnp.zeros(table.shape[0], jnp.int32, out_sharding=sharding)
     return jnp.zeros(table.shape[0], jnp.int32, device=sharding)
-
-
-def _without_repeats(ordered: jax.Array, size: int) -> Pair:
-    """Sorted ids with each only once, and the place that each has there."""
-    place = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0, dtype=jnp.int32)
-    padding = jnp.full_like(ordered, size, shape=(min(ordered.size, size),))
-    at = padding.at[place]
-    return at.set(ordered, mode="drop", indices_are_sorted=True, wrap_negative_indices=False), place
 
 
 class _ScatterOptions(TypedDict):
@@ -139,7 +121,7 @@ def _scatter(
     return ids, _ScatterOptions(
         mode="drop",
         wrap_negative_indices=False,
-        indices_are_sorted=merged,
+        indices_are_sorted=merged and not cpu.is_lone_device(),
         unique_indices=distinct,
         out_sharding=_explicit(table),
     )

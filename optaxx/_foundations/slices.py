@@ -10,13 +10,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optaxx._foundations import rows
+from optaxx._foundations.bags import Bags
 from optaxx._foundations.dtypes import is_float, is_half, like, widen
 from optaxx._foundations.types import Scalar
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
-_Static = tuple[tuple[int, ...], int, tuple[int, ...] | None]
+_Static = tuple[tuple[int, ...], int, tuple[int, ...] | None, int]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -55,6 +56,9 @@ class IndexedSlices:
     _keys: jax.Array  # The ids, disguised as PRNG keys.
     _slices: jax.Array  # The ids' axes come first, so that stacking just adds one to them.
     _merged: tuple[int, ...] | None  # The ids' shape when they were last made unique.
+    # In bags, this many ids in a row share a slice, which each may multiply by its own weight.
+    _bag: int = 1
+    _weights: jax.Array | None = None
 
     def __init__(
         self,
@@ -80,9 +84,7 @@ class IndexedSlices:
                 f"on axis {axis} of {shape}, got {values.shape}."
             )
         values = values.reshape(expected)
-        # Counted from the end, so that `zeros_like` of a key is a dropped id.
-        words = jnp.stack([(shape[axis] - ids).astype(jnp.uint32)] * 2, axis=-1)
-        self._keys = jax.random.wrap_key_data(words, impl="threefry2x32")
+        self._keys = _as_keys(ids, shape[axis])
         self._slices = jnp.moveaxis(values, 0, ids.ndim) if axis else values
         self.shape, self.axis, self._merged = shape, axis, None
 
@@ -95,6 +97,8 @@ class IndexedSlices:
     @property
     def values(self) -> jax.Array:
         """The slices, shaped as `jnp.take(table, indices, axis)` is."""
+        if self._is_bagged():
+            return self._bags().flat()[1].reshape(*self._keys.shape, *self.shape[1:])
         if self.axis:
             return jnp.moveaxis(self._slices, self._keys.ndim, 0)
         return self._slices
@@ -118,13 +122,7 @@ class IndexedSlices:
 
         Shapes are static, so the end is padded with dropped ids and zero values.
         """
-        if self._merged == self._keys.shape:
-            return self._map(widen) if is_half(self) else self
-        ids, slices = self._flat()
-        ids, slices = rows.merge(ids, widen(slices), self.shape[self.axis])
-        merged = self._with(ids, slices)
-        merged._merged = ids.shape
-        return merged
+        return self._merge(in_order=True)
 
     @overload
     def __add__(self, other: "IndexedSlices | int") -> "IndexedSlices": ...
@@ -134,7 +132,10 @@ class IndexedSlices:
         if isinstance(other, IndexedSlices):
             if (other.shape, other.axis) != (self.shape, self.axis):
                 raise ValueError(f"Cannot add {self} and {other}.")
-            pairs = zip(self._flat(), other._flat(), strict=True)
+            a, b = self._bags(), other._bags()
+            if self._bag == other._bag > 1 and (a.weights is None) == (b.weights is None):
+                return from_bags(jax.tree.map(lambda *x: jnp.concatenate(x), a, b), self.shape)
+            pairs = zip(a.flat(), b.flat(), strict=True)
             return self._with(*(jnp.concatenate(pair) for pair in pairs))
         if isinstance(other, int) and other == 0:  # Where `sum` starts.
             return self
@@ -142,11 +143,13 @@ class IndexedSlices:
         if table.shape != self.shape or not is_float(table):
             raise ValueError(f"Cannot add {self} to {jax.typeof(table)}.")
         if is_half(table):  # Round each weight once, however often its id repeats.
-            merged = self.coalesce()
+            merged = coalesced(self)
             ids = merged.indices
             summed = rows.take(table, ids, self.axis) + merged.values
             return rows.put(table, ids, summed, self.axis)
-        ids, slices = self._flat()
+        if self._is_bagged():
+            return self._bags().add_to(table)
+        ids, slices = self._bags().flat()
         values = jnp.moveaxis(slices, 0, self.axis)
         return rows.add(table, ids, values, self.axis, merged=self._merged == self._keys.shape)
 
@@ -155,6 +158,8 @@ class IndexedSlices:
     def __mul__(self, factor: Scalar) -> "IndexedSlices":
         if np.ndim(factor):
             return NotImplemented
+        if jnp.iscomplexobj(factor):
+            return self._map(lambda x: widen(x) * factor)
         return self._map(lambda x: widen(x) * like(factor, widen(x)))
 
     __rmul__ = __mul__
@@ -168,10 +173,26 @@ class IndexedSlices:
         count, kind = math.prod(self._keys.shape), ("rows", "columns")[self.axis]
         return f"IndexedSlices({count} {kind} of {self.dtype}{list(self.shape)})"
 
-    def _flat(self) -> tuple[jax.Array, jax.Array]:
-        """Ids of shape `[n]`, and slices of shape `[n, ...]`, on every device."""
+    def _is_bagged(self) -> bool:
+        return self._bag > 1 or self._weights is not None
+
+    def _bags(self) -> Bags:
+        """The ids and slices without any axes of stacking, on every device."""
         ids, slices = rows.replicate(self.indices), rows.replicate(self._slices)
-        return ids.ravel(), slices.reshape(ids.size, *slices.shape[ids.ndim :])
+        slices = slices.reshape(ids.size // self._bag, *slices.shape[ids.ndim :])
+        ids = ids.reshape(len(slices), self._bag)
+        weights = (
+            None if self._weights is None else rows.replicate(self._weights).reshape(ids.shape)
+        )
+        return Bags(ids, slices, weights)
+
+    def _merge(self, *, in_order: bool) -> "IndexedSlices":
+        bags = self._bags()
+        bags = bags._replace(values=widen(bags.values))
+        ids, slices = bags.merge(self.shape[self.axis], in_order=in_order)
+        merged = self._with(ids, slices)
+        merged._merged = ids.shape
+        return merged
 
     def _with(self, ids: jax.Array, slices: jax.Array) -> "IndexedSlices":
         values = jnp.moveaxis(slices, 0, self.axis)
@@ -180,18 +201,18 @@ class IndexedSlices:
     def _map(self, fn: Callable[[jax.Array], jax.Array]) -> "IndexedSlices":
         """Applies an element-wise function that keeps zeros."""
         static = self.tree_flatten_with_keys()[1]
-        return self.tree_unflatten(static, (self._keys, fn(self._slices)))
+        return self.tree_unflatten(static, (self._keys, fn(self._slices), self._weights))
 
     def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[object, jax.Array]], _Static]:
         key = jax.tree_util.GetAttrKey
-        children = (key("_keys"), self._keys), (key("_slices"), self._slices)
-        return children, (self.shape, self.axis, self._merged)
+        children = [(key(name), getattr(self, name)) for name in ("_keys", "_slices", "_weights")]
+        return children, (self.shape, self.axis, self._merged, self._bag)
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, children: Sequence[jax.Array]) -> "IndexedSlices":
+    def tree_unflatten(cls, static: _Static, children: Sequence[object]) -> "IndexedSlices":
         self = object.__new__(cls)
-        self.shape, self.axis, self._merged = static
-        self._keys, self._slices = children
+        self.shape, self.axis, self._merged, self._bag = static
+        self._keys, self._slices, self._weights = cast(tuple[jax.Array, ...], children)
         return self
 
 
@@ -206,9 +227,44 @@ def is_sparse(x: object) -> "TypeIs[IndexedSlices]":
     return isinstance(x, IndexedSlices)
 
 
-def coalesced(x: Leaf) -> Leaf:
-    """A sparse leaf with its duplicates merged; a dense one as it is."""
-    return x.coalesce() if is_sparse(x) else x
+def from_bags(bags: Bags, shape: tuple[int, ...]) -> IndexedSlices:
+    """Slices by row, from valid ids in bags."""
+    weights = None if bags.weights is None else bags.weights.ravel()
+    children = _as_keys(bags.ids.ravel(), shape[0]), bags.values, weights
+    return IndexedSlices.tree_unflatten((shape, 0, None, bags.ids.shape[1]), children)
+
+
+def as_bags(x: IndexedSlices) -> Bags | None:
+    """The widened slices, if several ids share each."""
+    return map_values(widen, x)._bags() if x._bag > 1 else None
+
+
+def coalesced(x: L) -> L:
+    """A sparse leaf widened and with its duplicates merged, in any order; a dense one as it is."""
+    if not is_sparse(x):
+        return x
+    if x._merged != x._keys.shape:
+        return cast(L, x._merge(in_order=False))
+    return map_values(widen, x) if is_half(x) else x
+
+
+def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
+    """The slices less those of the ids that `drop` marks."""
+    ids = jnp.where(drop, x.shape[x.axis], x.indices)
+    static = x.shape, x.axis, None, x._bag
+    return x.tree_unflatten(static, (_as_keys(ids, x.shape[x.axis]), x._slices, x._weights))
+
+
+def zeroed_if(condition: jax.Array, x: Leaf) -> Leaf:
+    """A widened leaf, or zeros in its place, whatever NaNs it has."""
+
+    def clear(values: jax.Array) -> jax.Array:
+        return jnp.where(condition, 0, values)
+
+    x = map_values(clear, x)
+    if is_sparse(x) and x._weights is not None:
+        x._weights = clear(x._weights)
+    return x
 
 
 def map_values(fn: Callable[[jax.Array], jax.Array], x: L) -> L:
@@ -240,3 +296,9 @@ def scaled(x: L, factor: Scalar) -> L:
 def dense(x: Leaf, table: jax.Array) -> jax.Array:
     """A widened dense leaf. A sparse one takes the sharding of `table`."""
     return jnp.zeros_like(widen(table)) + x if is_sparse(x) else widen(x)
+
+
+def _as_keys(ids: jax.Array, size: int) -> jax.Array:
+    # Counted from the end, so that `zeros_like` of a key is a dropped id.
+    words = jnp.stack([(size - ids).astype(jnp.uint32)] * 2, axis=-1)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -60,6 +60,15 @@ class MomentumState(NamedTuple):
 
 
 @state
+class AdagradState(NamedTuple):
+    count: jax.Array
+    sum_of_squares: Tree  # If it is row-wise, a matrix has one number a row.
+
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "adagrad")
+
+
+@state
 class TrustRatioState(NamedTuple):
     trust_ratios: ByPath  # Of the last step.
 

@@ -3,15 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from optaxx._foundations import boxes, cpu, paths
+from optaxx._foundations import boxes, checks, cpu, paths, rows
 from optaxx._foundations.dtypes import is_half, shape_of, wide_dtype, widen
-from optaxx._foundations.types import Tree
+from optaxx._foundations.types import Scalar, Tree
+from optaxx._foundations.window import Window
+
+
+class Seed(NamedTuple):
+    """All that the random rounding of an array depends on."""
+
+    count: jax.Array  # The step.
+    stream: int  # A number for each array.
+    window: Window | None = None  # The table, if the array is some of its rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,15 +33,16 @@ class Format:
     exact = True
     """Whether values are stored as they are, so that a sparse gradient can be added in place."""
 
-    def zeros(self, weight: jax.Array) -> jax.Array:
-        """The first state of a weight, sharded as that is."""
-        return jnp.zeros_like(weight, self.dtype or wide_dtype(weight))
+    def first(self, weight: jax.Array, value: Scalar, *, by_row: bool) -> jax.Array:
+        """The first state of a weight, or of each of its rows, sharded as those are."""
+        dtype = self.dtype or wide_dtype(weight)
+        zeros = rows.counters(weight).astype(dtype) if by_row else jnp.zeros_like(weight, dtype)
+        return zeros if checks.is_zero(value) else zeros + jnp.asarray(value, dtype)
 
     def decode(self, stored: jax.Array) -> jax.Array:
         return widen(stored)
 
-    def encode(self, x: jax.Array, count: jax.Array, stream: int) -> jax.Array:
-        """`count` and `stream` seed any rounding: the step, and a number for each array."""
+    def encode(self, x: jax.Array, seed: Seed) -> jax.Array:
         return x.astype(self.dtype)
 
 
@@ -45,10 +56,10 @@ class StochasticBfloat16(Format):
 
     exact = False
 
-    def encode(self, x: jax.Array, count: jax.Array, stream: int) -> jax.Array:
+    def encode(self, x: jax.Array, seed: Seed) -> jax.Array:
         if jnp.iscomplexobj(x):
             raise ValueError("state_dtype=bfloat16 cannot hold complex moments.")
-        cut = _cut(x.astype(jnp.float32), _noise(x.shape, count, stream))
+        cut = _cut(x.astype(jnp.float32), _noise(x.shape, seed))
         # Without the barrier, XLA rounds again in every consumer, from a copy of the old state.
         return cpu.on_one_cpu(jax.lax.optimization_barrier, lambda x: x, cut.astype(self.dtype))
 
@@ -102,11 +113,14 @@ def _cut(x: jax.Array, noise: jax.Array) -> jax.Array:
 _cut.defjvps(lambda dx, *_: dx, None)  # On average it changes nothing.
 
 
-def _noise(shape: tuple[int, ...], count: jax.Array, stream: int) -> jax.Array:
-    position = jnp.zeros(shape, jnp.uint32)
+def _noise(shape: tuple[int, ...], seed: Seed) -> jax.Array:
+    count, stream, window = seed
+    position, whole = jnp.zeros(shape, jnp.uint32), window.table.shape if window else shape
     for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        position += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+        index = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+        if window and axis == window.axis:
+            index = jax.lax.broadcast_in_dim(window.ids.astype(jnp.uint32), shape, (axis,))
+        position += index * np.uint32(math.prod(whole[axis + 1 :]) % 2**32)
     # The seed comes last. Added to one axis first, it would be a kernel of its own.
     return _mix(position + _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream)))
 

@@ -5,7 +5,7 @@ import optax
 
 from optaxx._foundations import measured, nesting, norms, storage
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.slices import coalesced, map_values, scaled
+from optaxx._foundations.slices import coalesced, scaled, zeroed_if
 from optaxx._foundations.states import SkipState
 from optaxx._foundations.transform import Inner, as_inner, transformation
 from optaxx._foundations.types import Scalar, Tree
@@ -74,7 +74,7 @@ def guarded_update(
             leaves.replace(grads), verdict.tell(state.inner_state), params, **extra
         )
     steps = Leaves(out)
-    out = steps.replace(map_values(lambda x: jnp.where(skip, 0, x), x) for x in steps)
+    out = steps.replace(zeroed_if(skip, x) for x in steps)
     inner_state = verdict.undo(new, state.inner_state)
     skips = jnp.where(skip, optax.safe_increment(state.skipped_steps), state.skipped_steps)
     return out, SkipState(skip, skips, norm.astype(jnp.float32), inner_state)

@@ -18,6 +18,7 @@ def scale_by_adam(
     eps: Scalar = 1e-8,
     *,
     bias_correction: bool = True,
+    eps_placement: str = "after_correction",
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam's direction (Kingma and Ba, 2015). Chain it with a learning rate.
@@ -36,6 +37,8 @@ def scale_by_adam(
         b2: The second moment's rate, in [0, 1).
         eps: Added to the denominator.
         bias_correction: Whether to divide by `1 - b**t`. DeBERTa does not.
+        eps_placement: `"after_correction"` as above, or `"before_correction"` to divide by
+            `(sqrt(v) + eps) / sqrt(1 - b2**t)`, as `torch.optim.SparseAdam` does.
         state_dtype: The moments' dtype. bfloat16 is rounded stochastically.
 
     Raises:
@@ -48,13 +51,15 @@ def scale_by_adam(
     """
     b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
     eps = checks.epsilon(eps)
+    checks.choice("eps_placement", eps_placement, ("after_correction", "before_correction"))
 
     def formula_at(t: jax.Array) -> Formula:
         c1, c2 = (1 / moments.bias(b, t) if bias_correction else 1.0 for b in (b1, b2))
+        floor = eps * c2**0.5 if eps_placement == "before_correction" else eps
 
         def direction(step: Step) -> jax.Array:
             m, v = step.new
-            return m * like(c1, m) / (root(v * like(c2, v)) + like(eps, v))
+            return m * like(c1, m) / (root(v * like(c2, v)) + like(floor, v))
 
         return direction
 

@@ -4,6 +4,7 @@ A rule gives its slots and its formula, for one dense leaf in float32 or wider. 
 the rest: trees, sparse gradients, skipped steps, and the format in which the slots are stored.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -12,22 +13,35 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import storage, window
-from optaxx._foundations.dtypes import widen
+from optaxx._foundations import cpu, norms, rows, storage, window
+from optaxx._foundations.dtypes import abs_square, root, shape_of, widen
 from optaxx._foundations.leaves import Leaves, per_weight
-from optaxx._foundations.slices import Leaf, dense, is_sparse, map_values
+from optaxx._foundations.slices import (
+    IndexedSlices,
+    Leaf,
+    as_bags,
+    coalesced,
+    dense,
+    from_bags,
+    is_sparse,
+    map_values,
+    with_values,
+    zeroed_if,
+)
 from optaxx._foundations.transform import Transformation, transformation
-from optaxx._foundations.types import Tree
+from optaxx._foundations.types import Scalar, Tree
 from optaxx._foundations.verdict import Verdict
 from optaxx._foundations.window import Window
 
 
 class Slot(NamedTuple):
-    """One array of state for each weight. It starts at zero."""
+    """One array of state for each weight."""
 
     advance: Callable[[jax.Array, jax.Array], jax.Array]  # From the old value and the gradient.
     real: bool = False  # Whether it is real for a complex weight.
     linear: bool = False  # Whether `advance` is. Then a sparse gradient is added by its rows.
+    start: Scalar = 0.0
+    by_row: bool = False  # One number for each row of a matrix. `advance` gets the row's RMS.
 
 
 class Step(NamedTuple):
@@ -55,6 +69,8 @@ def elementwise(
     slots: Mapping[str, Slot],
     formula_at: Callable[[jax.Array], Formula],
     state_dtype: DTypeLike | None,
+    *,
+    rests: bool = False,
 ) -> Transformation:
     """A transformation from a rule.
 
@@ -64,41 +80,41 @@ def elementwise(
         formula_at: Gives the formula of the direction for step `t`, which starts at 1. What
             depends on `t` alone is then computed once, and not for each leaf.
         state_dtype: The user's argument.
+        rests: Whether a zero gradient leaves the slots as they are, and the direction is the
+            gradient times a function of the slots. Then a sparse gradient stays sparse.
     """
     fresh = storage.requested(state_dtype)
 
     def init(params: Tree) -> S:
-        def zeros(slot: Slot) -> Tree:
-            return per_weight(
-                lambda w: fresh.zeros(w).real if slot.real else fresh.zeros(w), params
-            )
+        def first(slot: Slot, w: jax.Array) -> jax.Array:
+            x = fresh.first(w, slot.start, by_row=slot.by_row and len(shape_of(w)) > 1)
+            return x.real if slot.real else x
 
-        trees = {name: zeros(slot) for name, slot in slots.items()}
+        trees = {
+            name: per_weight(functools.partial(first, slot), params) for name, slot in slots.items()
+        }
         return make_state(count=jnp.zeros((), jnp.int32), **trees)
 
     def update(updates: Tree, state: S, params: Tree = None, **extra: object) -> tuple[Tree, S]:
         grads, verdict = Leaves(updates, params), Verdict.of(state)
         count = optax.safe_increment(state.count)
-        formula = formula_at(count.astype(float))
-        stored = {name: grads.of(getattr(state, name)) for name in slots}
+        rule = _Rule(list(slots.values()), formula_at(count.astype(float)), verdict, count)
+        stored = {name: grads.of(getattr(state, name), by_row=slots[name].by_row) for name in slots}
         homes = {name: grads.objects(window.offered(state, name)) for name in slots}
 
         out = []
         for i, g in enumerate(grads):
-            gradient = dense(g, next(iter(stored.values()))[i])
-            old, new = [], []
-            for k, (name, slot) in enumerate(slots.items()):
-                before, home = stored[name][i], homes[name][i]
-                stream = len(slots) * i + k
-                after = _advance(slot, before, g, gradient, verdict, count, stream)
-                if isinstance(home, Window):
-                    home = home.write(after)
-                    after = home.read_back(after)
-                stored[name][i], homes[name][i] = after, home if isinstance(home, Window) else after
-                old.append(_value(slot, before, gradient))
-                # From what is stored, so that XLA can update the state in place.
-                new.append(_value(slot, after, gradient))
-            out.append(formula(Step(gradient, tuple(old), tuple(new), map_values(widen, g))))
+            before = [stored[name][i] for name in slots]
+            offered = [
+                home if isinstance(home := homes[name][i], Window) else None for name in slots
+            ]
+            if rests and is_sparse(g) and (g.axis == 0 or all(x.ndim == g.ndim for x in before)):
+                direction, after = rule.on_rows(i, g, before)
+            else:
+                direction, after, offered = rule.on_all(i, g, before, offered)
+            out.append(direction)
+            for name, x, home in zip(slots, after, offered, strict=True):
+                stored[name][i], homes[name][i] = x, home or x
 
         def trees(leaves: Mapping[str, list[jax.Array] | list[object]]) -> dict[str, Tree]:
             return {name: grads.replace(leaves[name], getattr(state, name)) for name in slots}
@@ -109,26 +125,96 @@ def elementwise(
     return transformation(init, update)
 
 
-def _advance(
-    slot: Slot,
-    stored: jax.Array,
-    g: Leaf,
-    dense_g: jax.Array,
-    verdict: Verdict,
-    count: jax.Array,
-    stream: int,
-) -> jax.Array:
-    """The next value of one slot of one leaf, as it is stored."""
-    kept_as = storage.of(stored.dtype)
-    old = kept_as.decode(stored)
-    if slot.linear and kept_as.exact and is_sparse(g):
+class _Rule(NamedTuple):
+    """A rule on one step. Its methods take the place of a leaf, its gradient and its slots."""
+
+    slots: list[Slot]
+    formula: Formula
+    verdict: Verdict
+    count: jax.Array
+
+    def on_all(
+        self, i: int, g: Leaf, stored: list[jax.Array], homes: list[Window | None]
+    ) -> tuple[jax.Array, list[jax.Array], list[Window | None]]:
+        """Steps every entry. A slot that is a window is written to its table at once."""
+        if is_sparse(g) and stored[0].ndim < g.ndim:
+            g = map_values(widen, g).to_dense()
+        gradient = dense(g, stored[0])
+        after, homes = [], list(homes)
+        for k, (slot, x, home) in enumerate(zip(self.slots, stored, homes, strict=True)):
+            kept_as = storage.of(x.dtype)
+            if slot.linear and kept_as.exact and is_sparse(g):
+                new = self._add_rows(slot, kept_as.decode(x), g)
+            else:
+                new = self._advance(
+                    i, k, x, gradient if x.ndim == gradient.ndim else _rms(gradient, x)
+                )
+            if home:
+                homes[k] = home = home.write(new)
+                new = home.read_back(new)
+            after.append(new)
+        return self._direction(gradient, stored, after, map_values(widen, g)), after, homes
+
+    def on_rows(
+        self, i: int, g: IndexedSlices, stored: list[jax.Array]
+    ) -> tuple[IndexedSlices, list[jax.Array]]:
+        """Steps the touched rows of a rule that rests."""
+        bags = as_bags(g)
+        if bags and all(x.ndim < g.ndim for x in stored) and cpu.is_lone(bags):
+            # Each row's direction is its gradient times one number, so the bags stay bags.
+            ids, placed = bags.renumbered(g.shape[0])
+            rms = root(placed.mean_squares(len(ids)))
+            before, after, tables = self._write_rows(i, stored, ids, 0, rms)
+            factors = rows.take(self._direction(jnp.ones_like(rms), before, after), placed.ids)
+            weights = factors if bags.weights is None else factors * bags.weights
+            return from_bags(bags._replace(weights=weights), g.shape), tables
+        g = coalesced(g)
+        before, after, tables = self._write_rows(i, stored, g.indices, g.axis, g.values)
+        return with_values(g, self._direction(g.values, before, after)), tables
+
+    def _write_rows(
+        self, i: int, stored: list[jax.Array], ids: jax.Array, axis: int, g: jax.Array
+    ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
+        """Each slot's old rows, its new rows, and its table with those."""
+        before, after, tables = [], [], []
+        for k, table in enumerate(stored):
+            home = Window(table, ids, axis)
+            before.append(old := home.read())
+            new = self._advance(i, k, old, g if old.ndim == g.ndim else _rms(g, old), home)
+            home = home.write(new)
+            after.append(home.read_back(new))
+            tables.append(home.table)
+        return before, after, tables
+
+    def _advance(
+        self, i: int, k: int, stored: jax.Array, g: jax.Array, rows_of: Window | None = None
+    ) -> jax.Array:
+        kept_as = storage.of(stored.dtype)
+        new = self.slots[k].advance(kept_as.decode(stored), g)
+        seed = storage.Seed(self.count, len(self.slots) * i + k, rows_of)
+        return self.verdict.keep(kept_as.encode(new, seed), stored)
+
+    def _add_rows(self, slot: Slot, old: jax.Array, g: IndexedSlices) -> jax.Array:
         # Skipping ahead of the scatter leaves it free to work in place.
-        zero = jnp.zeros((), old.dtype)
-        rows = map_values(lambda x: verdict.keep(slot.advance(zero, x), 0), g)
-        return rows + verdict.keep(slot.advance(old, zero), old)
-    return verdict.keep(kept_as.encode(slot.advance(old, dense_g), count, stream), stored)
+        zero, skip = jnp.zeros((), old.dtype), self.verdict.skip
+        added = map_values(lambda x: slot.advance(zero, x), g)
+        added = added if skip is None else zeroed_if(skip, added)
+        return added + self.verdict.keep(slot.advance(old, zero), old)
+
+    def _direction(
+        self, g: jax.Array, old: list[jax.Array], new: list[jax.Array], addend: Leaf | None = None
+    ) -> jax.Array:
+        """From what is stored, so that XLA can update the state in place."""
+
+        def value(slot: Slot, stored: jax.Array) -> jax.Array:
+            x = storage.of(stored.dtype).decode(stored)
+            x = x if x.ndim == g.ndim else jnp.expand_dims(x, tuple(range(1, g.ndim)))
+            return x if slot.real else x.astype(jnp.promote_types(x.dtype, g.dtype))
+
+        before, after = (tuple(map(value, self.slots, stored)) for stored in (old, new))
+        return self.formula(Step(g, before, after, g if addend is None else addend))
 
 
-def _value(slot: Slot, stored: jax.Array, gradient: jax.Array) -> jax.Array:
-    value = storage.of(stored.dtype).decode(stored)
-    return value if slot.real else value.astype(jnp.promote_types(value.dtype, gradient.dtype))
+def _rms(g: jax.Array, slot: jax.Array) -> jax.Array:
+    """The root mean square of each row."""
+    return root(norms.over_columns(abs_square(g).mean(tuple(range(1, g.ndim))), slot))

@@ -1,178 +1,244 @@
-"""Reading a table's gradient, as slices, out of the jaxpr of a backward pass.
+"""Reading a table's gradient, as slices, out of a backward pass.
 
-There, the gradient of a table that is only looked up is a few `scatter-add`s onto zeros.
-`evaluate` replays the jaxpr and remembers where each value came from; `as_slices` walks
-back from a gradient to the operands of those scatters. The dense gradient is left unused,
-and `jit` removes it.
+There, the gradient of a table that is only looked up is a few scatters onto zeros, and then the
+transposes of whatever was done to the table before its lookups. `terms` walks back through those,
+and does each to the slices instead.
 """
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Sequence
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn
 
-from optaxx._foundations import accelerators, rows
-from optaxx._foundations.dtypes import is_float
-from optaxx._foundations.slices import IndexedSlices, cast_values
-from optaxx._foundations.types import Shape
+from optaxx._foundations import rows
+from optaxx._foundations.slices import IndexedSlices, cast_values, coalesced, without_ids
+from optaxx._sparse import scatters
+from optaxx._sparse.nodes import KEEPS_VALUES, Node, NotSparseError
 
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
-_KEEPS_VALUES = {"convert_element_type", "copy", "name", "reshard", "sharding_constraint"}
+Terms = list[IndexedSlices]
+
+_WHOLE = "it is used whole, as in an L2 term, a sum or a norm"
 _CAUSES = {
-    ("dot_general", "transpose"): "it is multiplied or transposed, as tied output weights are",
-    ("scan", "while", "cond"): "it is used inside scan, while_loop or cond",
-    ("pad", "split", "reshape"): "it is sliced, reshaped or indexed by a Python number",
+    "dot_general": "it is part of a matrix product, as tied output weights are",
+    "conv_general_dilated": "it is part of a convolution",
+    "cond": "it is used inside lax.cond or lax.switch",
+    "scan": "a scan runs over its rows",
+    "reshape": "it is reshaped before the lookup",
+    "squeeze": "it is given a new axis before the lookup",
+    "reduce_sum": "it is broadcast, or is mapped over together with its ids",
+    "shard_map": "it is used inside shard_map",
 }
-
-
-class NotSparseError(Exception):
-    """The table has a use that is not a lookup. The message gives the cause."""
-
-
-class Node(NamedTuple):
-    """A value, with the equation and the operands that gave it."""
-
-    value: jax.Array
-    eqn: JaxprEqn | None = None
-    operands: Sequence["Node"] = ()
-
-    @property
-    def primitive(self) -> str:
-        return self.eqn.primitive.name if self.eqn else "constant"
-
-    @property
-    def params(self) -> dict[str, object]:
-        return self.eqn.params if self.eqn else {}
-
-
-def evaluate(
-    jaxpr: Jaxpr, consts: Sequence[jax.Array], args: Sequence[Node], shapes: Collection[Shape]
-) -> list[Node]:
-    """Replays `jaxpr`, stepping into the calls that take or return an array of one of `shapes`."""
-    nodes = [*map(Node, consts), *args]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], nodes, strict=True))
-
-    def read(var: Var | Literal) -> Node:
-        return Node(var.val) if isinstance(var, Literal) else known[var]
-
-    def is_table(aval: object) -> bool:
-        return getattr(aval, "shape", None) in shapes
-
-    for eqn in jaxpr.eqns:
-        operands = [read(var) for var in eqn.invars]
-        if eqn.primitive.name in _CALLS and any(
-            is_table(v.aval) for v in (*eqn.invars, *eqn.outvars)
-        ):
-            if eqn.params.get("prevent_cse") and eqn.params.get("differentiated"):
-                # This is what keeps XLA from undoing `jax.checkpoint`.
-                held = [i for i, var in enumerate(eqn.invars) if not is_table(var.aval)]
-                values = jax.lax.optimization_barrier([operands[i].value for i in held])
-                for i, value in zip(held, values, strict=True):
-                    operands[i] = Node(value)
-            body = eqn.params[_CALLS[eqn.primitive.name]]
-            consts = getattr(body, "consts", ())
-            results = evaluate(getattr(body, "jaxpr", body), consts, operands, shapes)
-        elif eqn.primitive.name == "gather" and is_table(eqn.invars[0].aval):
-            with eqn.ctx.manager:
-                results = [Node(_look_up(eqn, *operands), eqn, operands)]
-        else:
-            with eqn.ctx.manager:
-                params = eqn.primitive.get_bind_params(eqn.params)
-                out = eqn.primitive.bind(*(x.value for x in operands), **params)
-            values = out if eqn.primitive.multiple_results else [out]
-            results = [Node(value, eqn, operands) for value in values]
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
-
-
-def _look_up(gather: JaxprEqn, table: Node, starts: Node) -> jax.Array:
-    """Replays a lookup in the form that reads no more of the table than its rows."""
-    params, fill = gather.params, gather.params["fill_value"]
-    if table.primitive == "convert_element_type" and (not fill or np.isnan(fill)):
-        source = table.operands[0]
-        if is_float(source.value) and is_float(table.value):
-            return _look_up(gather, source, starts).astype(table.value.dtype)
-    x, ids = table.value, starts.value
-    by_row = jax.lax.GatherDimensionNumbers((np.ndim(ids) - 1,), (0,), (0,))
-    whole_rows = params["dimension_numbers"] == by_row and params["slice_sizes"][1:] == x.shape[1:]
-    if whole_rows and accelerators.is_narrow(x) and not any(jax.typeof(x).sharding.spec):
-        return accelerators.gather_rows(x, ids, params["mode"], fill)
-    return gather.primitive.bind(x, ids, **params)
 
 
 def as_slices(gradient: Node) -> IndexedSlices:
     """The gradient as slices. Raises `NotSparseError` rather than lose any part of it."""
-    shape, dtype = gradient.value.shape, gradient.value.dtype
-    parts = _terms(gradient) or [IndexedSlices([], jnp.zeros(0, dtype), shape)]
+    shape, dtype = gradient.shape, gradient.value.dtype
+    if shape[0] == 1:  # Layers broadcast a lone row rather than look it up.
+        try:
+            return _total(terms(gradient), gradient)
+        except NotSparseError:
+            return IndexedSlices([0], gradient.value, shape)
+    last_cast = gradient.primitive == "convert_element_type"
+    return cast_values(
+        _total(terms(gradient.operands[0] if last_cast else gradient), gradient), dtype
+    )
+
+
+def terms(node: Node) -> Terms:
+    """Slices whose sum is the node's value."""
+    if node.is_zero():
+        return []
+    if len(summands := node.summands()) > 1:
+        return [x for summand in summands for x in terms(summand)]
+    if isinstance(node.added, NotSparseError):
+        raise node.added
+    if node.added is not None:
+        return [*terms(node.operands[0]), *node.added]
+    if node.primitive in KEEPS_VALUES:
+        return terms(node.operands[0])
+    if node.eqn and node.primitive in _RULES:
+        return _RULES[node.primitive](node, node.eqn)
+    if node.primitive in _CAUSES:
+        raise NotSparseError(_CAUSES[node.primitive])
+    if node.primitive in ("input", "broadcast_in_dim") or _is_elementwise(node):
+        raise NotSparseError(_WHOLE)
+    raise NotSparseError(f"its gradient comes from {node.primitive!r}, which optaxx cannot follow")
+
+
+def _total(parts: Terms, node: Node) -> IndexedSlices:
     if len({part.axis for part in parts}) > 1:
         raise NotSparseError("it is looked up both by row and by column")
-    return cast_values(sum(parts[1:], parts[0]), dtype)
+    if not parts:
+        return IndexedSlices([], jnp.zeros(0, node.value.dtype), node.shape)
+    return sum(parts[1:], parts[0])
 
 
-def _terms(node: Node) -> list[IndexedSlices]:
-    name, operands = node.primitive, node.operands
-    if _is_zero(node):
-        return []
-    if name in ("add_any", "add") and len({np.shape(x.value) for x in operands}) == 1:
-        return _terms(operands[0]) + _terms(operands[1])
-    if name in _KEEPS_VALUES:
-        return _terms(operands[0])
-    if name in ("mul", "div") and not np.ndim(operands[1].value):
-        factor = operands[1].value
-        return [x * factor if name == "mul" else x / factor for x in _terms(operands[0])]
-    if name == "mul" and not np.ndim(operands[0].value):
-        return [x * operands[0].value for x in _terms(operands[1])]
-    if name == "scatter-add":
-        return [*_terms(operands[0]), _scattered(node)]
-    if name == "dynamic_update_slice" and _is_zero(operands[0]):
-        starts = jnp.stack([x.value for x in operands[2:]])[None]
-        windows, shape = operands[1].value[None], node.value.shape
-        return [_windows(starts, range(len(shape)), windows, shape, clamp=True)]
-    cause = next((why for names, why in _CAUSES.items() if name in names), None)
-    cause = cause or "it is used whole, as by an L2 term in the loss"
-    raise NotSparseError(f"{cause} (its gradient comes from {name!r})")
+def _is_elementwise(node: Node) -> bool:
+    plain = node.eqn is not None and len(node.eqn.params) <= 2 and "jaxpr" not in node.eqn.params
+    return plain and all(x.shape in ((), node.shape) for x in node.operands)
 
 
-def _is_zero(node: Node) -> bool:
-    if node.primitive == "broadcast_in_dim" or node.primitive in _KEEPS_VALUES:
-        return _is_zero(node.operands[0])
-    constant = node.eqn is None and not isinstance(node.value, jax.core.Tracer)
-    return constant and not np.any(node.value)
+def _scatter_add(node: Node, eqn: JaxprEqn) -> Terms:
+    return [*terms(node.operands[0]), scatters.slices_of(eqn, node.operands, node.shape)]
 
 
-def _scattered(node: Node) -> IndexedSlices:
-    starts, updates = (rows.replicate(jnp.asarray(x.value)) for x in node.operands[1:])
-    dims = cast(jax.lax.ScatterDimensionNumbers, node.params["dimension_numbers"])
-    shape = node.value.shape
-    if dims.operand_batching_dims:
-        raise NotSparseError("it is mapped over, or indexed along an axis entry by entry")
-    batch = [d for d in range(updates.ndim) if d not in dims.update_window_dims]
-    sizes = iter(updates.shape[d] for d in dims.update_window_dims)
-    window = [1 if d in dims.inserted_window_dims else next(sizes) for d in range(len(shape))]
-    starts = starts.reshape(-1, starts.shape[-1])
-    windows = updates.transpose(*batch, *dims.update_window_dims).reshape(len(starts), *window)
-    clamp = node.params["mode"] == jax.lax.GatherScatterMode.CLIP
-    return _windows(starts, dims.scatter_dims_to_operand_dims, windows, shape, clamp=clamp)
+def _overwrite(node: Node, eqn: JaxprEqn) -> Terms:
+    """`table.at[rows].set(...)` passes no gradient to those rows."""
+    before, update = node.operands[0], node.operands[2 if node.primitive == "scatter" else 1]
+    written = scatters.slices_of(eqn, node.operands, node.shape)
+    if before.is_zero() and node.primitive != "scatter":
+        return [written]
+    ones = Node(jnp.ones_like(update.value))
+    covered = scatters.slices_of(
+        eqn, [ones if x is update else x for x in node.operands], node.shape
+    )
+    parts = terms(before)
+    if not update.is_zero() or any(x.axis != written.axis for x in parts):
+        raise NotSparseError("part of it is overwritten in a way that optaxx cannot follow")
+
+    def cleared(x: IndexedSlices) -> IndexedSlices:
+        ids, values = x.indices.ravel(), _slices(x)
+        hits = (ids[:, None] == covered.indices.ravel()[None]).astype(values.dtype)
+        gone = jnp.tensordot(hits, _slices(covered), 1) != 0
+        x = _like(x, ids, jnp.where(gone, 0, values), x.shape)
+        return without_ids(x, gone.reshape(len(ids), -1).all(1))
+
+    return [cleared(x) for x in parts]
 
 
-def _windows(
-    starts: jax.Array, dims: Sequence[int], windows: jax.Array, shape: Shape, *, clamp: bool
-) -> IndexedSlices:
-    """Slices from `windows[i]`, which starts at `starts[i, k]` on the axis `dims[k]`."""
-    for axis in (d for d in dims if d < 2):
-        if windows.shape[1:] == (*shape[:axis], 1, *shape[axis + 1 :]):
-            break
+def _cast(node: Node, eqn: JaxprEqn) -> Terms:
+    source, dtype = node.operands[0], node.value.dtype
+    if not jnp.issubdtype(source.value.dtype, jnp.inexact):
+        raise NotSparseError(_WHOLE)
+    parts = terms(source)
+    if node.primitive == "reduce_precision" or not np.can_cast(source.value.dtype, dtype):
+        parts = [coalesced(_total(parts, source))]  # It is the sum that is rounded.
+        return [_entrywise(eqn, [cast_values(x, source.value.dtype).values], x) for x in parts]
+    return [cast_values(x, dtype) for x in parts]
+
+
+def _linear(node: Node, eqn: JaxprEqn) -> Terms:
+    """An element-wise operation that is linear in one operand, such as a product with a mask."""
+    causes = []
+    for k in _LINEAR_IN[node.primitive]:
+        others = [
+            x for j, x in enumerate(node.operands) if j != k and j >= (node.primitive == "select_n")
+        ]
+        needs_zeros = node.primitive in ("select_n", "complex")
+        if node.operands[k].shape != node.shape or (
+            needs_zeros and not all(x.is_zero() for x in others)
+        ):
+            continue
+        try:
+            parts = terms(node.operands[k])
+        except NotSparseError as cause:
+            causes.append(str(cause))
+            continue
+        if parts or not needs_zeros:
+            return [_apply(node, eqn, k, x) for x in parts]
+    raise NotSparseError(next((cause for cause in causes if cause != _WHOLE), _WHOLE))
+
+
+def _apply(node: Node, eqn: JaxprEqn, k: int, x: IndexedSlices) -> IndexedSlices:
+    others = [other for j, other in enumerate(node.operands) if j != k]
+    if node.primitive in ("mul", "div") and not others[0].shape:
+        return x * others[0].value if node.primitive == "mul" else x / others[0].value
+
+    def at_ids(other: Node) -> jax.Array:
+        return rows.take(jnp.broadcast_to(other.value, node.shape), x.indices, x.axis)
+
+    values = cast_values(x, node.operands[k].value.dtype).values
+    return _entrywise(
+        eqn, [values if j == k else at_ids(o) for j, o in enumerate(node.operands)], x
+    )
+
+
+def _entrywise(eqn: JaxprEqn, operands: Sequence[jax.Array], x: IndexedSlices) -> IndexedSlices:
+    params = {k: None if k == "sharding" else v for k, v in eqn.params.items()}
+    return IndexedSlices(x.indices, eqn.primitive.bind(*operands, **params), x.shape, x.axis)
+
+
+def _pad(node: Node, eqn: JaxprEqn) -> Terms:
+    """The transpose of `table[a:b, c:d]`."""
+    source, config = node.operands[0], eqn.params["padding_config"]
+    if not node.operands[1].is_zero():
+        raise NotSparseError(_WHOLE)
+    try:
+        parts = terms(source)
+    except NotSparseError:  # The slice is used whole: these are constant rows, or columns.
+        cut = [d for d, n in enumerate(source.shape[:2]) if n < node.shape[d]]
+        if not cut:
+            raise
+        parts = [IndexedSlices(np.arange(source.shape[cut[0]]), source.value, source.shape, cut[0])]
+
+    def padded(x: IndexedSlices) -> IndexedSlices:
+        ids, (low, _, gap) = x.indices.ravel(), config[x.axis]
+        rest = [(0, 0, 0), *config[: x.axis], *config[x.axis + 1 :]]
+        ids = jnp.where(ids < x.shape[x.axis], low + ids * (gap + 1), -1)
+        return _like(x, ids, jax.lax.pad(_slices(x), x.dtype.type(0), rest), node.shape)
+
+    return [padded(x) for x in parts]
+
+
+def _part(node: Node, eqn: JaxprEqn) -> Terms:
+    """The transpose of joining the table to something else, such as a row for padding."""
+    starts = [0] * len(node.shape)
+    if node.primitive == "split":
+        starts[eqn.params["axis"]] = int(sum(eqn.params["sizes"][: node.output]))
+    elif any(step != 1 for step in eqn.params["strides"] or ()):
+        raise NotSparseError("it is interleaved with something else before the lookup")
     else:
-        raise NotSparseError("it is indexed by something other than whole rows or columns")
-    ids = starts[:, list(dims).index(axis)]
-    if clamp:
-        ids = ids.clip(0, min(shape[axis] - 1, jnp.iinfo(ids.dtype).max))
-    else:  # A window that sticks out on any axis is dropped.
-        ids = rows.valid_ids(ids, shape[axis])
-        for k in (k for k, d in enumerate(dims) if d != axis):
-            ids = jnp.where(starts[:, k] == 0, ids, shape[axis])
-    return IndexedSlices(ids, jnp.moveaxis(windows.squeeze(axis + 1), 0, axis), shape, axis)
+        starts = list(eqn.params["start_indices"])
+    spans = [slice(start, start + n) for start, n in zip(starts, node.shape, strict=True)]
+
+    def cut(x: IndexedSlices) -> IndexedSlices:
+        values = _slices(x)[(slice(None), *spans[: x.axis], *spans[x.axis + 1 :])]
+        return _like(x, x.indices.ravel() - starts[x.axis], values, node.shape)
+
+    return [cut(x) for x in terms(node.operands[0])]
+
+
+def _transpose(node: Node, eqn: JaxprEqn) -> Terms:
+    parts = terms(node.operands[0])
+    if len(node.shape) != 2 or tuple(eqn.params["permutation"]) != (1, 0):
+        raise NotSparseError("its axes are permuted before the lookup")
+    return [
+        IndexedSlices(
+            x.indices.ravel(), _slices(x) if x.axis else _slices(x).T, node.shape, 1 - x.axis
+        )
+        for x in parts
+    ]
+
+
+def _slices(x: IndexedSlices) -> jax.Array:
+    """The values, with one axis for all the ids, in front."""
+    before, after = x.shape[: x.axis], x.shape[x.axis + 1 :]
+    return jnp.moveaxis(x.values.reshape(*before, x.indices.size, *after), x.axis, 0)
+
+
+def _like(
+    x: IndexedSlices, ids: jax.Array, slices: jax.Array, shape: Sequence[int]
+) -> IndexedSlices:
+    return IndexedSlices(ids, jnp.moveaxis(slices, 0, x.axis), shape, x.axis)
+
+
+_LINEAR_IN = {
+    **dict.fromkeys(["div", "neg", "real", "imag", "conj"], (0,)),
+    "mul": (0, 1),
+    "complex": (0, 1),
+    "select_n": (1, 2),
+}
+_RULES: dict[str, Callable[[Node, JaxprEqn], Terms]] = {
+    **dict.fromkeys(_LINEAR_IN, _linear),
+    "scatter-add": _scatter_add,
+    "scatter": _overwrite,
+    "dynamic_update_slice": _overwrite,
+    "convert_element_type": _cast,
+    "reduce_precision": _cast,
+    "pad": _pad,
+    "slice": _part,
+    "split": _part,
+    "transpose": _transpose,
+}

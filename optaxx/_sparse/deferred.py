@@ -8,7 +8,7 @@ from optaxx._foundations import checks, rows
 from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import finite_part, like, wide_dtype, widen
 from optaxx._foundations.leaves import Leaves, addable, by_path, entries, zeros
-from optaxx._foundations.slices import IndexedSlices, dense, is_sparse, with_values
+from optaxx._foundations.slices import IndexedSlices, coalesced, dense, is_sparse, with_values
 from optaxx._foundations.states import DeferredState, LearningRateState
 from optaxx._foundations.transform import transformation
 from optaxx._foundations.types import Scalar, Tree
@@ -97,7 +97,7 @@ def deferred_momentum(
             elif is_sparse(g) and g.axis == 0:
                 ids, settled = backlog.due(before, g.shape[0]), state.settled_at
                 blank = jnp.zeros((len(ids), *g.shape[1:]), g.dtype)
-                g = (g + IndexedSlices(ids, blank, g.shape)).coalesce()
+                g = coalesced(g + IndexedSlices(ids, blank, g.shape))
                 ids = g.indices
                 last, v_rows = rows.take(since[name], ids), rows.take(v, ids)
                 change, new = late_step(last, weight_rows(w, ids, 0), v_rows, g.values)

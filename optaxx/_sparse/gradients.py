@@ -14,7 +14,8 @@ from optaxx._foundations.dtypes import is_float
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
 from optaxx._foundations.slices import IndexedSlices, Leaf
-from optaxx._sparse import cotangents
+from optaxx._sparse import cotangents, replay
+from optaxx._sparse.nodes import Node, NotSparseError
 
 Params = TypeVar("Params")
 Rest = ParamSpec("Rest")
@@ -28,8 +29,9 @@ def sparse_value_and_grad(
 
     No table-sized gradient is ever built, and `to_dense()` equals what `jax.grad` gives.
     A masked leaf may be looked up any number of times, by row or by column: with
-    `table[ids]`, `jnp.take` or an embedding layer, under `vmap`, `jit` or `jax.checkpoint`,
-    after a cast or a scalar factor. Call the result under `jit`, or it traces every time.
+    `table[ids]`, `jnp.take`, a constant slice, `embedding_bag` or an embedding layer; under
+    `vmap`, `jit`, `scan` or `jax.checkpoint`; and after a cast, a factor or a mask. Call the
+    result under `jit`, or it traces every time.
 
     Args:
         fun: A scalar function of the parameters, and of any further arguments.
@@ -39,7 +41,7 @@ def sparse_value_and_grad(
 
     Raises:
         ValueError: When called, if a table has any other use, such as tied output weights,
-            an L2 term or a lookup inside `scan`; or if `fun` changes an NNX model in place, as
+            an L2 term or a lookup inside `cond`; or if `fun` changes an NNX model in place, as
             dropout does.
 
     Examples:
@@ -69,8 +71,8 @@ def sparse_value_and_grad(
         value_tree = jax.tree.structure(value_shape)
 
         def run(weights: list[jax.Array]) -> tuple[Value, list[Leaf]]:
-            inputs = [cotangents.Node(w) for w in weights]
-            out = cotangents.evaluate(traced.jaxpr, traced.consts, inputs, shapes)
+            inputs = [Node(w) for w in weights]
+            out = replay.evaluate(traced.jaxpr, traced.consts, inputs, shapes)
             value, grads = out[: value_tree.num_leaves], out[value_tree.num_leaves :]
             return value_tree.unflatten(x.value for x in value), [
                 _slices(grad, name) if chosen else grad.value
@@ -102,16 +104,15 @@ def _call_purely(fun: Callable[[Params], Value], params: Params) -> Value:
     return out
 
 
-def _slices(gradient: cotangents.Node, name: str) -> IndexedSlices:
+def _slices(gradient: Node, name: str) -> IndexedSlices:
     try:
         if not np.ndim(gradient.value):
-            raise cotangents.NotSparseError("it is a scalar")
+            raise NotSparseError("it is a scalar")
         return cotangents.as_slices(gradient)
-    except cotangents.NotSparseError as cause:
+    except NotSparseError as cause:
         raise ValueError(
             f"The gradient of {name!r} cannot be sparse: {cause}. Use the leaf only for "
-            "lookups outside any loop (decay belongs in the optimizer), or leave it out of "
-            "the mask to get a dense gradient."
+            "lookups, or leave it out of the mask to get a dense gradient."
         ) from None
 
 

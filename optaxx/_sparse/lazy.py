@@ -6,11 +6,18 @@ from collections.abc import Sequence
 import jax
 import optax
 
-from optaxx._foundations import nesting, notes, ownership, paths, storage, window
+from optaxx._foundations import checks, nesting, notes, ownership, paths, storage, window
 from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, widen
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.slices import IndexedSlices, coalesced, is_sparse, map_values, with_values
+from optaxx._foundations.slices import (
+    IndexedSlices,
+    coalesced,
+    is_sparse,
+    map_values,
+    with_values,
+    without_ids,
+)
 from optaxx._foundations.states import LazyState
 from optaxx._foundations.traits import Does
 from optaxx._foundations.transform import Inner, as_inner, transformation
@@ -20,7 +27,9 @@ from optaxx._foundations.window import Window
 from optaxx._sparse import row_means
 
 
-def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+def lazy(
+    inner: optax.GradientTransformation, *, skip_zero_rows: bool = False
+) -> optax.GradientTransformationExtraArgs:
     """Updates only the rows that a sparse gradient lists. This changes the algorithm.
 
     For each `IndexedSlices` it merges duplicates, gathers those rows of the weights and of
@@ -29,8 +38,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     Stock optax's state is float32 or wider here, whatever the weights are.
 
     An idle row keeps its weights and state bit for bit: it neither coasts nor decays, and
-    nothing is made up later. A listed row takes a step even if its gradient is zero. Step
-    counts are shared by all rows, and advance on every step.
+    nothing is made up later. By default a listed row takes a step even if its gradient is zero.
+    Step counts are shared by all rows, and advance on every step.
 
     A per-tensor rule sees the touched rows as the whole tensor. Clipping is unaffected,
     but a trust ratio compares the norms of those rows, not of the table. Likewise a mask
@@ -38,6 +47,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     Args:
         inner: An element-wise chain, ours or stock optax.
+        skip_zero_rows: Treat a listed row as idle if its whole gradient is zero. Then an id that
+            is only padding, and is masked out after the lookup, does not step a real row.
 
     Raises:
         ValueError: In `update`, if `inner` has state that cannot be sliced by row, such as
@@ -52,6 +63,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         [ 0.   0.  -0.5]
     """
     checked = as_inner("inner", inner)
+    skip_zero_rows = checks.boolean("skip_zero_rows", skip_zero_rows)
 
     def init(params: Tree) -> LazyState:
         return nesting.check_order(LazyState(storage.init_wide(checked.init, params)))
@@ -60,7 +72,9 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         updates: Tree, state: LazyState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LazyState]:
         grads, verdict = Leaves(updates, params), Verdict.of(state)
-        merged = [coalesced(g) for g in grads]
+        # Stochastic rounding goes by a row's place in the block, so that must not vary.
+        in_order = any(map(is_half, jax.tree.leaves(state)))
+        merged = [_touched(g, skip_zero_rows, in_order) if is_sparse(g) else g for g in grads]
         tables = {i: g for i, g in enumerate(merged) if is_sparse(g)}
         old, structure = jax.tree.flatten(state.inner_state)
         windows = _windows(checked, state.inner_state, grads, params, tables)
@@ -104,6 +118,14 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         return out, verdict.vouch(LazyState(structure.unflatten(new)), "inner_state")
 
     return transformation(init, update)
+
+
+def _touched(g: IndexedSlices, skip_zero_rows: bool, in_order: bool) -> IndexedSlices:
+    """The rows that take a step, each once."""
+    if skip_zero_rows:
+        g = coalesced(g)
+        g = without_ids(g, ~g.values.any([d for d in range(g.ndim) if d != g.axis]))
+    return g.coalesce() if in_order else coalesced(g)
 
 
 def _windows(

@@ -9,7 +9,7 @@ from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import widen
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import Leaf, dense, is_sparse, with_values
+from optaxx._foundations.slices import Leaf, coalesced, dense, is_sparse, with_values
 from optaxx._foundations.states import PruneState
 from optaxx._foundations.transform import as_inner, transformation
 from optaxx._foundations.types import Scalar, T, Tree
@@ -142,7 +142,7 @@ def _to_zero(step: Leaf, weight: jax.Array, pruned: jax.Array) -> Leaf:
     """The step, changed to take the pruned weights to zero."""
     if not is_sparse(step):
         return jnp.where(pruned, -widen(weight), step)
-    step = step.coalesce()
+    step = coalesced(step)
     weight = weight_rows(weight, step.indices, step.axis)
     pruned = rows.take(pruned, step.indices, step.axis)
     return with_values(step, jnp.where(pruned, -widen(weight), step.values))

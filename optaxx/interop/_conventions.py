@@ -1,7 +1,7 @@
 """What other frameworks call each part of the state.
 
-A slot is `mu`, `nu` or `trace`, as in our states, or one of the ways to hold the step that
-`_steps` converts. In a name, `{}` stands for the parameter's.
+A slot is `mu`, `nu`, `trace` or `sum_of_squares`, as in our states, or one of the ways to hold
+the step that `_steps` converts. In a name, `{}` stands for the parameter's.
 """
 
 _TORCH_ADAM = {"mu": "{}.exp_avg", "nu": "{}.exp_avg_sq", "count": "{}.step"}
@@ -10,6 +10,7 @@ TORCH = {
     "adam": _TORCH_ADAM,
     "adamax": {**_TORCH_ADAM, "nu": "{}.exp_inf"},
     "radam": _TORCH_ADAM,
+    "adagrad": {"sum_of_squares": "{}.sum", "count": "{}.step"},
 }
 
 PADDLE = {
@@ -36,4 +37,4 @@ POPART = {"momentum": {"trace": "Accl___{}"}, "adam": _POPART_ADAM, "adamax": _P
 CONVENTIONS = {"torch": TORCH, "paddle": PADDLE, "popart": POPART}
 """By framework and rule. AdamW and LAMB have Adam's state."""
 
-MOMENTS = ("mu", "nu", "trace")
+MOMENTS = ("mu", "nu", "trace", "sum_of_squares")

@@ -140,7 +140,14 @@ def _entries(
         if path not in weights:
             raise ValueError(f"opt_state has moments for {path!r}, which is not in params.")
         if moments.rule not in CONVENTIONS[convention]:
-            raise ValueError(f"{convention} has no {moments.rule}, which {path!r} uses.")
+            raise ValueError(
+                f"The {convention} convention has no {moments.rule}, which {path!r} uses."
+            )
+        if (
+            any(x.shape != np.shape(weights[path]) for x in moments.arrays.values())
+            and moments.rule == "adagrad"
+        ):
+            raise ValueError(f"{convention} has no row-wise adagrad, which {path!r} uses.")
         for slot, pattern in CONVENTIONS[convention][moments.rule].items():
             entries[pattern.format(theirs.get(path, path))] = _Entry(
                 path, slot, moments, path in flipped

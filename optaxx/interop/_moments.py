@@ -42,7 +42,9 @@ def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
             arrays = {slot: tree[path] for slot, tree in trees.items()}
             out[path] = Moments(stock_rule if kind == ADAM_FAMILY else kind, arrays, count, own)
     if not out:
-        raise ValueError("opt_state has no state of momentum, Adam, Adamax, RAdam or LAMB.")
+        raise ValueError(
+            "opt_state has no state of momentum, Adam, Adamax, RAdam, LAMB or Adagrad."
+        )
     return out
 
 

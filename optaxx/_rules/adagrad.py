@@ -1,0 +1,71 @@
+"""Adagrad, with a sum for each weight or for each row."""
+
+import jax
+import optax
+from jax.typing import DTypeLike
+
+from optaxx._foundations import checks
+from optaxx._foundations.dtypes import abs_square, like, root
+from optaxx._foundations.states import AdagradState
+from optaxx._foundations.types import Scalar
+from optaxx._rules.elementwise import Slot, Step, elementwise
+
+
+def scale_by_adagrad(
+    initial_accumulator_value: Scalar = 0.1,
+    eps: Scalar = 1e-7,
+    *,
+    eps_placement: str = "root",
+    row_wise: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adagrad's direction (Duchi et al., 2011). Chain it with a learning rate.
+
+    ```
+    sum += g**2                                   row_wise: mean(g**2) over the row
+
+    "root"         direction = g / sqrt(sum + eps)      optax
+    "denominator"  direction = g / (sqrt(sum) + eps)    PyTorch, FBGEMM
+    ```
+
+    A row with no gradient keeps its sum and does not move. So a sparse gradient gives a sparse
+    direction, and exactly the dense result, without `lazy`. This is `optax.scale_by_rss`, in
+    float32 or wider.
+
+    Args:
+        initial_accumulator_value: The sum at the start. PyTorch and FBGEMM start at 0.
+        eps: Keeps the denominator above zero.
+        eps_placement: One of the two above.
+        row_wise: Keep one sum for each row of a leaf with two or more axes, as FBGEMM does.
+            Vectors still get one for each entry.
+        state_dtype: The sums' dtype. bfloat16 is rounded stochastically.
+
+    Returns:
+        A gradient transformation.
+
+    Raises:
+        ValueError: If an argument is out of range, or is a half-precision array.
+
+    Examples:
+        >>> tx, g = scale_by_adagrad(0.0, row_wise=True), jnp.array([[1.0, 7.0]])
+        >>> print(tx.update(g, tx.init(g))[0].round(4))
+        [[0.2 1.4]]
+    """
+    start = checks.number("initial_accumulator_value", initial_accumulator_value, at_least=0)
+    eps = checks.epsilon(eps)
+    checks.choice("eps_placement", eps_placement, ("root", "denominator"))
+
+    def direction(step: Step) -> jax.Array:
+        (total,) = step.new
+        if eps_placement == "root":
+            return step.gradient / root(total + like(eps, total))
+        return step.gradient / (root(total) + like(eps, total))
+
+    slot = Slot(
+        lambda total, g: total + abs_square(g),
+        real=True,
+        start=start,
+        by_row=checks.boolean("row_wise", row_wise),
+    )
+    slots = {"sum_of_squares": slot}
+    return elementwise(AdagradState, slots, lambda t: direction, state_dtype, rests=True)

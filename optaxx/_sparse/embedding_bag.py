@@ -1,0 +1,79 @@
+"""The sum or mean of several rows of a table."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from optaxx._foundations import checks, rows
+from optaxx._foundations.dtypes import is_float, wide_dtype
+
+_UNROLL = 10  # XLA fuses this many lookups into one pass over the result.
+
+
+def embedding_bag(
+    table: ArrayLike, ids: ArrayLike, weights: ArrayLike | None = None, *, mode: str = "sum"
+) -> jax.Array:
+    """Looks up each bag of ids, and sums or averages its rows, as PyTorch's `embedding_bag` does.
+
+    An id that is negative or too large is padding: it adds nothing, is not counted in a mean,
+    and trains no row. A bag that is all padding gives zeros.
+
+    The result can be differentiated with respect to the table and the weights. Unlike with
+    `table[ids].sum(-2)`, the rows of all the ids are never stored, in either pass.
+
+    Args:
+        table: An array of shape `[rows, width]`.
+        ids: Integers of shape `[..., bag]`.
+        weights: A factor for each id's row, shaped as `ids` is.
+        mode: `"sum"`, or `"mean"` to divide by the number of real ids in the bag.
+
+    Returns:
+        An array of shape `[..., width]` in the table's dtype, summed in float32 or wider.
+
+    Raises:
+        TypeError: If `table` does not hold floats, or `ids` does not hold integers.
+        ValueError: If a shape does not fit, or `mode` is unknown.
+
+    Examples:
+        >>> table = jnp.array([[1.0], [10.0], [100.0]])
+        >>> print(embedding_bag(table, jnp.array([[0, 2], [1, -1]])).ravel())
+        [101.  10.]
+    """
+    checks.choice("mode", mode, ("sum", "mean"))
+    table = jnp.asarray(table)
+    if not is_float(table):
+        raise TypeError(f"table must hold floats, got {table.dtype}.")
+    if table.ndim != 2 or not len(table):
+        raise ValueError(f"table must have shape [rows, width], with some rows, got {table.shape}.")
+    ids, dtype = rows.valid_ids(ids, len(table), "ids"), wide_dtype(table)
+    if not ids.ndim:
+        raise ValueError("ids must have shape [..., bag], got a scalar.")
+    real = ids < len(table)
+    if weights is not None:
+        weights = jnp.asarray(weights, dtype)
+        if weights.shape != ids.shape:
+            raise ValueError(
+                f"weights must have the shape of ids, {ids.shape}, got {weights.shape}."
+            )
+        weights = jnp.moveaxis(jnp.where(real, weights, 0), -1, 0)
+    if not ids.size:
+        return jnp.zeros((*ids.shape[:-1], table.shape[1]), table.dtype)
+
+    # The weights' gradient needs the rows again. It looks them up again rather than keep them.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def term(ids: jax.Array, weights: jax.Array | None) -> jax.Array:
+        found = rows.look_up(table, ids).astype(dtype)
+        return found if weights is None else found * weights[..., None]
+
+    total = jnp.zeros_like(term(ids[..., 0], None if weights is None else weights[0]))
+    total, _ = jax.lax.scan(
+        lambda total, column: (total + term(*column), None),
+        total,
+        (jnp.moveaxis(ids, -1, 0), weights),
+        unroll=_UNROLL,
+    )
+    if mode == "mean":
+        total /= jnp.maximum(real.sum(-1, keepdims=True), 1).astype(dtype)
+    return total.astype(table.dtype)

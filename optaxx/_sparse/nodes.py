@@ -1,0 +1,62 @@
+"""Values that remember where in a jaxpr they came from."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.core
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from optaxx._foundations.slices import IndexedSlices
+
+KEEPS_VALUES = {"copy", "name", "reshard", "sharding_constraint"}
+
+
+class NotSparseError(Exception):
+    """The table has a use that is not a lookup. The message gives the cause."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """A value, with the equation and the operands that gave it."""
+
+    value: jax.Array
+    eqn: JaxprEqn | None = None
+    operands: Sequence["Node"] = ()
+    output: int = 0  # Which of the equation's results it is.
+    # For a sum that a `scan` carries: what the loop added to `operands[0]`, or why not slices.
+    added: Sequence[IndexedSlices] | NotSparseError | None = None
+
+    @property
+    def primitive(self) -> str:
+        return self.eqn.primitive.name if self.eqn else "input"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self.value)
+
+    def is_zero(self) -> bool:
+        """Whether it is known to be all zeros."""
+        if self.primitive in (*KEEPS_VALUES, "broadcast_in_dim", "convert_element_type"):
+            return self.operands[0].is_zero()
+        constant = self.eqn is None and not isinstance(self.value, jax.core.Tracer)
+        return constant and not np.any(self.value)
+
+    def is_constant_along(self, axis: int) -> bool:
+        """Whether it is known to have been broadcast along `axis`."""
+        if not self.shape or self.shape[axis] == 1:
+            return True
+        if self.eqn and self.primitive == "broadcast_in_dim":
+            kept = self.eqn.params["broadcast_dimensions"]
+            return axis not in kept or self.operands[0].is_constant_along(kept.index(axis))
+        elementwise = self.primitive in ("convert_element_type", "mul", "div", "neg")
+        return elementwise and all(x.is_constant_along(axis) for x in self.operands)
+
+    def summands(self) -> list["Node"]:
+        """The nodes whose sum it is."""
+        if self.primitive in ("add_any", "add") and all(
+            x.shape == self.shape for x in self.operands
+        ):
+            return [x for operand in self.operands for x in operand.summands()]
+        return [self]

@@ -1,0 +1,147 @@
+"""Running the jaxpr of a forward and backward pass, and remembering where each value came from.
+
+`cotangents` then reads the tables' gradients out of that. The dense gradients are left unused,
+and are removed.
+"""
+
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from optaxx._foundations import accelerators
+from optaxx._foundations.dtypes import is_float, shape_of
+from optaxx._foundations.slices import IndexedSlices
+from optaxx._foundations.types import Shape
+from optaxx._sparse import cotangents, scatters
+from optaxx._sparse.nodes import Node, NotSparseError
+
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
+
+
+def evaluate(
+    jaxpr: Jaxpr, consts: Sequence[jax.Array], args: Sequence[Node], shapes: Collection[Shape]
+) -> list[Node]:
+    """Replays `jaxpr`, stepping into the calls and scans that touch an array of one of `shapes`."""
+    nodes = [*map(Node, consts), *args]
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], nodes, strict=True))
+
+    def read(var: Var | Literal) -> Node:
+        return Node(var.val) if isinstance(var, Literal) else known[var]
+
+    for eqn in jaxpr.eqns:
+        name, operands = eqn.primitive.name, [read(var) for var in eqn.invars]
+        touches = any(shape_of(var.aval) in shapes for var in (*eqn.invars, *eqn.outvars))
+        with eqn.ctx.manager:
+            if touches and name in _CALLS:
+                results = _call(eqn, operands, shapes)
+            elif touches and name == "scan" and not eqn.effects:
+                results = _scan(eqn, operands, shapes)
+            elif name == "gather" and operands[0].shape in shapes:
+                results = [Node(_look_up(eqn, *operands), eqn, operands)]
+            else:
+                params = eqn.primitive.get_bind_params(eqn.params)
+                out = eqn.primitive.bind(*(x.value for x in operands), **params)
+                values = out if eqn.primitive.multiple_results else [out]
+                results = [Node(value, eqn, operands, i) for i, value in enumerate(values)]
+        known.update(zip(eqn.outvars, results, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _parts(body: Jaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
+    """The jaxpr and the constants of one that may be closed."""
+    return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+
+
+def _call(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> list[Node]:
+    if eqn.params.get("prevent_cse") and eqn.params.get("differentiated"):
+        # This is what keeps XLA from undoing `jax.checkpoint`.
+        held = [i for i, x in enumerate(operands) if x.shape not in shapes]
+        values = jax.lax.optimization_barrier([operands[i].value for i in held])
+        for i, value in zip(held, values, strict=True):
+            operands[i] = Node(value)
+    return evaluate(*_parts(eqn.params[_CALLS[eqn.primitive.name]]), operands, shapes)
+
+
+_Bag = tuple[jax.Array, jax.Array | None]  # One id of each bag, and its weight.
+_Added = dict[int, list[IndexedSlices] | _Bag]  # By the place of the sum in the carry.
+
+
+def _scan(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> list[Node]:
+    """Runs a scan. What it adds to a table's gradient in each round is stacked, as slices."""
+    body, consts = _parts(eqn.params["jaxpr"])
+    carried = sum(
+        shape_of(a.aval) == shape_of(b.aval) for a, b in zip(eqn.outvars, body.outvars, strict=True)
+    )
+    unsliced = sum(
+        x.shape == shape_of(var.aval) for x, var in zip(operands, body.invars, strict=True)
+    )
+    fixed, starts = operands[: unsliced - carried], operands[unsliced - carried : unsliced]
+    refused: dict[int, NotSparseError] = {}
+    shared: dict[int, jax.Array] = {}
+
+    def step(
+        carry: list[jax.Array], xs: list[jax.Array]
+    ) -> tuple[list[jax.Array], tuple[list[jax.Array], _Added]]:
+        before = [Node(x) for x in carry]
+        out = evaluate(body, consts, [*fixed, *before, *map(Node, xs)], shapes)
+        constant = {x: x for x in fixed}
+        constant |= {x: start for x, y, start in zip(before, out, starts, strict=False) if x is y}
+        added: _Added = {}
+        for k in (k for k in range(carried) if before[k].shape in shapes):
+            rest = [x for x in out[k].summands() if x is not before[k]]
+            try:
+                if len(rest) + 1 != len(out[k].summands()):
+                    raise NotSparseError("it is the carry of a scan, and changes there")
+                if bag := _as_bag(rest, constant):
+                    shared[k], added[k] = bag
+                else:
+                    added[k] = [term for x in rest for term in cotangents.terms(x)]
+            except NotSparseError as cause:
+                refused[k] = cause
+        values = [x.value for x in out]
+        return values[:carried], (values[carried:], added)
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    init, xs = [x.value for x in starts], [x.value for x in operands[unsliced:]]
+    carry, (ys, added) = jax.lax.scan(step, init, xs, **options)
+    for k, values in shared.items():
+        ids, weights = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), added[k])
+        added[k] = [scatters.bagged(ids, values.astype(carry[k].dtype), weights, carry[k].shape)]
+    sums = [
+        Node(x, eqn, [starts[k]], k, refused.get(k) or added.get(k)) for k, x in enumerate(carry)
+    ]
+    return [*sums, *(Node(y, eqn, operands) for y in ys)]
+
+
+def _as_bag(summands: list[Node], constant: dict[Node, Node]) -> tuple[jax.Array, _Bag] | None:
+    """If each round scatters the same values, as in `embedding_bag`, they are not stacked."""
+    match summands:
+        case [Node(eqn=JaxprEqn() as eqn, operands=[zeros, starts, updates]) as x] if (
+            x.primitive == "scatter-add" and zeros.is_zero()
+        ):
+            ids = scatters.row_ids(eqn, starts, x.shape)
+            if (
+                ids is not None
+                and ids.size
+                and (found := scatters.factor(updates, ids.ndim, constant.__contains__))
+            ) and found.node.shape == updates.shape:
+                return constant[found.node].value, (ids, found.weights)
+    return None
+
+
+def _look_up(gather: JaxprEqn, table: Node, starts: Node) -> jax.Array:
+    """Replays a lookup in the form that reads no more of the table than its rows."""
+    params, fill = gather.params, gather.params["fill_value"]
+    if table.primitive == "convert_element_type" and (not fill or np.isnan(fill)):
+        source = table.operands[0]
+        if is_float(source.value) and is_float(table.value):
+            return _look_up(gather, source, starts).astype(table.value.dtype)
+    x, ids = table.value, starts.value
+    by_row = jax.lax.GatherDimensionNumbers((np.ndim(ids) - 1,), (0,), (0,))
+    whole_rows = params["dimension_numbers"] == by_row and params["slice_sizes"][1:] == x.shape[1:]
+    if whole_rows and accelerators.is_narrow(x) and not any(jax.typeof(x).sharding.spec):
+        return accelerators.gather_rows(x, ids, params["mode"], fill)
+    return gather.primitive.bind(x, ids, **params)

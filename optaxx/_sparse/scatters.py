@@ -1,0 +1,121 @@
+"""The slices that one scatter in a backward pass adds to a table."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from optaxx._foundations import rows
+from optaxx._foundations.bags import Bags
+from optaxx._foundations.slices import IndexedSlices, from_bags
+from optaxx._foundations.types import Shape
+from optaxx._sparse.nodes import Node, NotSparseError
+
+
+class Shared(NamedTuple):
+    """The updates of a scatter, as a part that many ids share, times a number for each id."""
+
+    node: Node
+    weights: jax.Array | None
+
+
+def slices_of(eqn: JaxprEqn, operands: Sequence[Node], shape: Shape) -> IndexedSlices:
+    """What a `scatter`, `scatter-add` or `dynamic_update_slice` writes."""
+    if eqn.primitive.name == "dynamic_update_slice":
+        starts = jnp.stack([x.value for x in operands[2:]])[None]
+        return _windows(starts, range(len(shape)), operands[1].value[None], shape, clamp=True)
+    if (ids := row_ids(eqn, operands[1], shape)) is not None and ids.ndim > 1 and ids.size:
+        bag = ids.ndim - 1
+        if shared := factor(operands[2], ids.ndim, lambda x: x.is_constant_along(bag)):
+            values = jnp.broadcast_to(shared.node.value, operands[2].shape)
+            values = jax.lax.index_in_dim(values, 0, bag, keepdims=False)
+            return bagged(ids, values.astype(operands[2].value.dtype), shared.weights, shape)
+    starts, updates = (rows.replicate(jnp.asarray(x.value)) for x in operands[1:])
+    dims = eqn.params["dimension_numbers"]
+    if dims.operand_batching_dims:
+        raise NotSparseError("it is mapped over, or indexed along an axis entry by entry")
+    batch = [d for d in range(updates.ndim) if d not in dims.update_window_dims]
+    sizes = iter(updates.shape[d] for d in dims.update_window_dims)
+    window = [1 if d in dims.inserted_window_dims else next(sizes) for d in range(len(shape))]
+    starts = starts.reshape(-1, starts.shape[-1])
+    windows = updates.transpose(*batch, *dims.update_window_dims).reshape(len(starts), *window)
+    return _windows(starts, dims.scatter_dims_to_operand_dims, windows, shape, clamp=_clamps(eqn))
+
+
+def row_ids(eqn: JaxprEqn, starts: Node, shape: Shape) -> jax.Array | None:
+    """The valid ids of a scatter of whole rows, as `table[ids]` leads to, or else `None`."""
+    n = len(starts.shape) - 1
+    by_row = jax.lax.ScatterDimensionNumbers(tuple(range(n, n + len(shape) - 1)), (0,), (0,))
+    whole = getattr(eqn.invars[2].aval, "shape", ())[n:] == shape[1:]
+    if eqn.params["dimension_numbers"] != by_row or not whole:
+        return None
+    ids = jnp.asarray(starts.value)[..., 0]
+    return rows.valid_ids(_clamped(ids, shape[0] - 1) if _clamps(eqn) else ids, shape[0])
+
+
+def factor(updates: Node, batch_axes: int, is_shared: Callable[[Node], bool]) -> Shared | None:
+    """Splits `updates`, whose first axes count the ids, if they have a shared part."""
+    if is_shared(updates):
+        return Shared(updates, None)
+    if updates.primitive == "convert_element_type" and not jnp.iscomplexobj(
+        updates.operands[0].value
+    ):
+        return factor(updates.operands[0], batch_axes, is_shared)
+    if updates.primitive != "mul":
+        return None
+    row_axes = range(batch_axes, len(updates.shape))
+    for a, b in (updates.operands, updates.operands[::-1]):
+        if is_shared(a) and all(map(b.is_constant_along, row_axes)):
+            weights = jnp.broadcast_to(b.value, updates.shape)[(..., *[0] * len(row_axes))]
+            return Shared(a, weights)
+    return None
+
+
+def bagged(
+    ids: jax.Array, values: jax.Array, weights: jax.Array | None, shape: Shape
+) -> IndexedSlices:
+    """Slices from ids of shape `[..., bag]`, and one row of values for each bag."""
+    ids = rows.replicate(ids).reshape(-1, ids.shape[-1])
+    values = rows.replicate(values).reshape(len(ids), *shape[1:])
+    weights = None if weights is None else rows.replicate(weights).reshape(ids.shape)
+    return from_bags(Bags(ids, values, weights), shape)
+
+
+def _windows(
+    starts: jax.Array, dims: Sequence[int], windows: jax.Array, shape: Shape, *, clamp: bool
+) -> IndexedSlices:
+    """Slices from `windows[i]`, which starts at `starts[i, k]` on the axis `dims[k]`."""
+    window, dims = windows.shape[1:], list(dims)
+    # Columns only for whole ones. Part of a row is a row with zeros in the rest.
+    columns = len(shape) > 1 and 1 in dims and window[0] == shape[0] and window[1:] != shape[1:]
+    axis = int(columns or (0 not in dims and 1 in dims))
+
+    corner, fits = [], jnp.ones(len(starts), bool)
+    for d, (size, length) in enumerate(zip(shape, window, strict=True)):
+        start = starts[:, dims.index(d)] if d in dims else jnp.zeros(len(starts), jnp.int32)
+        start = rows.valid_ids(
+            _clamped(start, size - length) if clamp else start, size - length + 1
+        )
+        corner.append(start)
+        fits &= start <= size - length  # A window that sticks out on any axis is dropped.
+    ids = jnp.where(
+        fits[:, None], corner[axis][:, None] + jnp.arange(window[axis])[None], shape[axis]
+    )
+
+    full = (*shape[:axis], window[axis], *shape[axis + 1 :])
+    if window != full:
+        corner[axis] = jnp.zeros_like(corner[axis])
+        place = jax.vmap(jax.lax.dynamic_update_slice, (None, 0, 0))
+        windows = place(jnp.zeros(full, windows.dtype), windows, corner)
+    slices = jnp.moveaxis(windows, axis + 1, 1).reshape(ids.size, *shape[:axis], *shape[axis + 1 :])
+    return IndexedSlices(ids.ravel(), jnp.moveaxis(slices, 0, axis), shape, axis)
+
+
+def _clamps(eqn: JaxprEqn) -> bool:
+    return eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP
+
+
+def _clamped(ids: jax.Array, last: int) -> jax.Array:
+    return ids.clip(0, min(last, jnp.iinfo(ids.dtype).max))
