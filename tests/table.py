@@ -27,6 +27,8 @@ TABLE = {
     "adamw": Entry(lambda lr, wd=1e-3: ox.adam(lr, weight_decay=wd, mask="kernel|table")),
     "adam_bfloat16": Entry(lambda lr: ox.adam(lr, state_dtype=jnp.bfloat16), rounds_at_random=True),
     "adamax": Entry(lambda lr, b2=0.99, eps=1e-8: ox.adamax(lr, b2=b2, eps=eps)),
+    "adagrad": Entry(lambda lr, start=0.1, eps=1e-7: ox.adagrad(lr, start, eps), 0.5),
+    "row_wise_adagrad": Entry(lambda lr: ox.adagrad(lr, row_wise=True), 0.5),
     "radam": Entry(lambda lr, b2=0.9: ox.radam(lr, b2=b2)),
     "lamb": Entry(lambda lr, cap=2.0: ox.lamb(lr, max_weight_norm=cap), 0.02),
     "sgd": Entry(lambda lr, l1=1e-4, l2=1e-4: ox.sgd(lr, l1_decay=l1, l2_decay=l2)),
@@ -72,4 +74,8 @@ TABLE = {
     ),
     "popart": Entry(lambda lr: ox.recipes.popart("lamb", lr=lr, loss_scaling=2.0), 0.02),
     "lazy": Entry(lambda lr: ox.lazy(ox.adam(lr)), lazy=True),
+    "skip_zero_rows": Entry(
+        lambda lr: ox.lazy(ox.adam(lr, eps_placement="before_correction"), skip_zero_rows=True),
+        lazy=True,
+    ),
 }

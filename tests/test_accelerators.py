@@ -99,6 +99,8 @@ def test_without_layouts_a_tpu_copies_tables_unless_their_width_is_a_multiple_of
         (ox.dynamic_loss_scale(ox.master_weights(DEFERRED)), "bfloat16"),
         (ox.master_weights(ox.prune(LAZY, 50)), "bfloat16"),
         (ox.sgd(0.1), "float32"),
+        (ox.adagrad(0.1), "float32"),
+        (ox.dynamic_loss_scale(ox.master_weights(ox.adagrad(0.1, row_wise=True))), "bfloat16"),
     ],
 )
 def test_nor_do_other_chains(tx, dtype, target):
@@ -139,6 +141,13 @@ def test_nor_does_a_table_that_is_split_over_chips(width):
     )
     program = step.lower(*carry, jax.ShapeDtypeStruct((4096,), "int32", sharding=by_row)).compile()
     assert_in_place(program, ROWS * width * 4)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_nor_do_bags(target):
+    program = steps.SPARSE["Row-wise Adagrad, bags of 20"].ours(target)
+    assert all("scatter" in k.text.partition("=")[0] for k in table_writers(program))
+    assert counts.count(program).scratch < 0.25 * ROWS * 64 * 4
 
 
 @functools.cache

@@ -88,9 +88,10 @@ def test_accumulates_under_multisteps(tx):
 
 def test_map_params_finds_exactly_the_weight_shaped_state(tx):
     state = tx.init(h.tree())
+    shapes = {shape[:n] for shape in h.SHAPES.values() for n in (1, 2)}  # Or one number a row.
     marked = optax.tree.map_params(tx, lambda _: "weight", state)
     for x, mark in zip(jax.tree.leaves(state), jax.tree.leaves(marked), strict=True):
-        assert isinstance(mark, str) == (x.shape in h.SHAPES.values() and x.dtype != "int32")
+        assert isinstance(mark, str) == (x.shape in shapes and x.dtype != "int32")
 
 
 def test_initialises_from_shapes(entry, tx):

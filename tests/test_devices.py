@@ -141,6 +141,33 @@ def test_a_row_sharded_table_is_never_gathered(mesh, tx):
     assert jnp.nonzero(jax.device_get(end["table"])[:, 0] != 1)[0].tolist() == ids.tolist()
 
 
+@pytest.mark.parametrize("spec", [P(), P("data"), P(None, "model")], ids=str)
+def test_bags(mesh, spec):
+    tx, table = ox.adagrad(0.1, row_wise=True), h.tree()["table"]
+    ids = jnp.arange(-2, 22).reshape(8, 3)
+
+    @jax.jit
+    def step(table, state, ids):
+        loss = lambda t: jnp.sin(ox.embedding_bag(t, ids, ids / 9, mode="mean")).sum()  # noqa: E731
+        return h.stepper(tx)(table, state, ox.sparse_value_and_grad(loss, True)(table)[1])
+
+    expected = step(table, tx.init(table), ids)
+    with jax.set_mesh(mesh):
+        table = jax.device_put(table, spec)
+        h.assert_close(step(table, tx.init(table), jax.device_put(ids, P("data"))), expected)
+
+
+def test_a_rows_mean_covers_all_its_columns_inside_shard_map():
+    mesh = jax.make_mesh((4, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    tx, (w, g) = ox.adagrad(0.1, row_wise=True), (h.tree(i)["kernel"] for i in range(2))
+    state, both = tx.init(w), P("data", "model")
+    specs = jax.tree.map(lambda x: P("data") if x.ndim else P(), state)
+    step = jax.shard_map(
+        h.stepper(tx), mesh=mesh, in_specs=(both, specs, both), out_specs=(both, specs)
+    )
+    h.assert_close(jax.jit(step)(w, state, g), h.run(tx, w, [g]))
+
+
 def test_half_precision_norms_gather_nothing(mesh):
     tx = ox.dynamic_loss_scale(
         optax.chain(ox.clip_by_global_norm(1.0), ox.lamb(state_dtype="bfloat16"))

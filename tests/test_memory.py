@@ -105,6 +105,12 @@ def test_sparse_steps_have_no_table_sized_temporary_or_pass(name):
     ("tx", "dtype", "compute"),
     [
         (ox.lazy(ox.adam()), jnp.float32, None),
+        (ox.adagrad(0.1), jnp.float32, None),
+        (
+            ox.dynamic_loss_scale(ox.master_weights(ox.adagrad(0.1, row_wise=True))),
+            jnp.float16,
+            None,
+        ),
         (ox.lazy(ox.adam()), jnp.float32, jnp.bfloat16),
         (ox.deferred_momentum(0.1, l2_decay=0.1), jnp.float32, None),
         (ox.dynamic_loss_scale(ox.master_weights(ox.deferred_momentum(0.1))), jnp.float16, None),
@@ -124,6 +130,37 @@ def test_a_whole_sparse_train_step_has_neither(tx, dtype, compute):
 
     params = {"embedding": jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)}
     program = h.compiled(step, params, jax.eval_shape(tx.init, params), jnp.arange(4096))
+    assert h.temporaries(program) < 0.05 * 4 * ROWS * WIDTH
+    assert not passes_over_the_table(program)
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_neither_pass_of_a_bag_stores_every_row(sparse):
+    tx, (bags, bag) = ox.adagrad(0.1, row_wise=True), (4096, 50)
+
+    def loss(params, ids):
+        return jnp.tanh(ox.embedding_bag(params["table"], ids, params["weights"])).sum()
+
+    def step(params, state, ids):
+        grad = ox.sparse_value_and_grad(loss, "table") if sparse else jax.value_and_grad(loss)
+        return h.stepper(tx)(params, state, grad(params, ids)[1])
+
+    shapes = {"table": (ROWS if sparse else 1000, WIDTH), "weights": (bags, bag)}
+    params = {k: jax.ShapeDtypeStruct(shape, jnp.float32) for k, shape in shapes.items()}
+    program = h.compiled(step, params, jax.eval_shape(tx.init, params), jnp.ones((bags, bag), int))
+    assert h.temporaries(program) < 0.3 * 4 * bags * bag * WIDTH
+
+
+def test_a_lookup_inside_scan_builds_no_table():
+    def step(table, state, ids):
+        def loss(table):
+            cell = lambda hidden, i: (jnp.tanh(hidden + table[i]), None)  # noqa: E731
+            return jax.lax.scan(cell, jnp.zeros((64, WIDTH)), ids)[0].sum()
+
+        return h.stepper(tx)(table, state, ox.sparse_value_and_grad(loss, True)(table)[1])
+
+    tx, table = ox.lazy(ox.adam()), jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.float32)
+    program = h.compiled(step, table, jax.eval_shape(tx.init, table), jnp.ones((32, 64), int))
     assert h.temporaries(program) < 0.05 * 4 * ROWS * WIDTH
     assert not passes_over_the_table(program)
 

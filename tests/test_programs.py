@@ -66,6 +66,16 @@ def test_word_vectors_are_the_same_dense_and_deferred():
     assert dense < lazy
 
 
+def test_the_recommender_learns_alike_with_far_less_state():
+    lines = example("recommender.py --steps 100").splitlines()[-3:]
+    dense, sparse, row_wise = (
+        [float(x.replace(",", "")) for x in line.split()[1:]] for line in lines
+    )
+    assert sparse[:2] == pytest.approx(dense[:2], abs=2e-3)  # The loss and the AUC.
+    assert min(dense[1], row_wise[1]) > 0.7
+    assert row_wise[3] < dense[3] / 30
+
+
 def test_the_fine_tune_learns():
     out = example(
         "finetune.py --pretraining-steps 5 --steps 15 "

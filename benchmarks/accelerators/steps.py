@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import optaxx
-from benchmarks import dense, harness, sparse
+from benchmarks import dense, harness, sparse, tables
 from benchmarks.accelerators.targets import compile_step
 
 ROWS = 1_000_000
@@ -60,6 +60,7 @@ def table_step(
     dense_gradient: bool = False,
     layouts: bool = True,
     look_up: Callable = look_up,
+    ids: tuple[int, ...] = (sparse.IDS,),
 ) -> Compile:
     """A whole train step on one table: catch-up, lookup, backward, update and apply."""
 
@@ -80,9 +81,9 @@ def table_step(
         "table": jax.ShapeDtypeStruct((ROWS, width), dtype),
         "head": jax.ShapeDtypeStruct((width, 8), "float32"),
     }
-    args = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct((sparse.IDS,), "int32")
-    tables = "table" if layouts and not dense_gradient else ""
-    return lambda target: compile_step(target, step, *args, tables)
+    args = params, jax.eval_shape(tx.init, params), jax.ShapeDtypeStruct(ids, "int32")
+    mask = "table" if layouts and not dense_gradient else ""
+    return lambda target: compile_step(target, step, *args, mask)
 
 
 def table_pair(
@@ -111,6 +112,7 @@ DENSE = {
 }
 
 _LAZY, _ADAM = optaxx.lazy(optaxx.adam()), optax.adam(1e-3)
+_BAGS = sparse.IDS, 20
 SPARSE = {
     "Lazy Adam": table_pair(_LAZY, _ADAM),
     "Lazy Adam, without `table_layouts`": table_pair(_LAZY, _ADAM, layouts=False),
@@ -118,6 +120,13 @@ SPARSE = {
     "Lazy Adam, loss scale": table_pair(optaxx.dynamic_loss_scale(_LAZY), _ADAM),
     "Lazy Adam, bfloat16 table, master": table_pair(
         optaxx.master_weights(_LAZY), _ADAM, dtype="bfloat16"
+    ),
+    "Row-wise Adagrad": table_pair(tables.ADAGRAD, optax.adagrad(0.01)),
+    "Row-wise Adagrad, bags of 20": Pair(
+        table_step(tables.ADAGRAD, look_up=optaxx.embedding_bag, ids=_BAGS),
+        table_step(
+            optax.adagrad(0.01), dense_gradient=True, look_up=lambda t, i: t[i].sum(1), ids=_BAGS
+        ),
     ),
     "Deferred momentum, with catch_up": table_pair(*sparse.DEFERRED),
 }

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from optaxx._foundations import cpu, duplicates, rows
 from optaxx._foundations.dtypes import abs_square
+from optaxx._foundations.duplicates import Repeats
 
 _BLOCK_BYTES = 2**22  # Small enough to stay in a CPU's cache.
 
@@ -40,23 +41,24 @@ class Bags(NamedTuple):
         columns = self.ids.T, None if self.weights is None else self.weights.T
         return jax.lax.scan(add_column, table, columns)[0]
 
-    def merge(self, size: int, *, in_order: bool) -> tuple[jax.Array, jax.Array]:
-        """The distinct ids, padded at the end, and the sum of the slices of each."""
-        if not self.ids.size:
-            return self.flat()
-        if in_order or not cpu.is_lone(self):
-            ids, slices = self.flat()
-            ordered, order = jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=jnp.int32))
-            distinct, place = duplicates.of_sorted(ordered, size)
-            slices = slices.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            return distinct, jax.ops.segment_sum(slices, place, len(distinct), True)
-        distinct, placed = self.renumbered(size)
-        return distinct, placed.add_to(self._zeros(len(distinct)))
+    def merge(self, size: int, repeats: Repeats | None) -> tuple[jax.Array, jax.Array]:
+        """The distinct ids, padded at the end, and the sum of the slices of each.
 
-    def renumbered(self, size: int) -> tuple[jax.Array, "Bags"]:
-        """The distinct ids, and these bags with each id replaced by its place among those."""
-        distinct, place = duplicates.by_hashing(self.ids.ravel(), size)
-        return distinct, self._replace(ids=place.reshape(self.ids.shape))
+        Unless their `repeats` are given, the ids are sorted to find those.
+        """
+        if repeats:
+            return repeats[0], self.renumbered(repeats).add_to(self._zeros(len(repeats[0])))
+        ids, slices = self.flat()
+        if not ids.size:
+            return ids, slices
+        ordered, order = jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=jnp.int32))
+        distinct, place = duplicates.of_sorted(ordered, size)
+        slices = slices.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return distinct, jax.ops.segment_sum(slices, place, len(distinct), indices_are_sorted=True)
+
+    def renumbered(self, repeats: Repeats) -> "Bags":
+        """These bags, with each id replaced by its place among the distinct ones."""
+        return self._replace(ids=repeats[1].reshape(self.ids.shape))
 
     def mean_squares(self, size: int) -> jax.Array:
         """The mean square of each row of the sum of `renumbered` bags, which has `size` rows.
@@ -75,8 +77,7 @@ class Bags(NamedTuple):
             zeros = jnp.zeros_like(self.values.real, shape=length)
             return jax.lax.cond(start < used, measure, lambda _: zeros, start)
 
-        if length == size:
-            return measure(jnp.zeros((), jnp.int32))
+        # A loop even for one block: XLA reuses memory between loops, but not outside them.
         return jax.lax.map(unless_empty, jnp.arange(0, size, length, jnp.int32)).ravel()[:size]
 
     def _zeros(self, length: int) -> jax.Array:

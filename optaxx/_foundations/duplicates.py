@@ -1,68 +1,89 @@
-"""Finding the repeats among valid ids.
+"""Finding the repeats among valid ids."""
 
-Each function returns the distinct ids, padded at the end, and for each given id its place among
-those. The place of padding is past the end.
-"""
+import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Pair = tuple[jax.Array, jax.Array]
+Repeats = tuple[jax.Array, jax.Array]
+"""The distinct ids, padded at the end, and the place of each id among those.
 
-_SLOTS = 32  # For each id. More would mean fewer collisions, but more memory to clear.
+The place of padding is past the end.
+"""
+
+# Slots for each id. More would mean fewer collisions, but more memory to clear.
+_DIRECT_SLOTS, _HASHED_SLOTS = 32, 6
+_GOLDEN = np.uint32(0x9E3779B1)  # Knuth's multiplier, near 2**32 over the golden ratio.
 
 
-def of_sorted(ordered: jax.Array, size: int) -> Pair:
+def of_sorted(ordered: jax.Array, size: int) -> Repeats:
     """For ids that are in order, which they stay."""
     place = jnp.cumsum(jnp.diff(ordered, prepend=ordered[:1]) > 0, dtype=jnp.int32)
-    distinct = _padding(ordered, size).at[place]
+    distinct = jnp.full_like(ordered, size, shape=(min(ordered.size, size),)).at[place]
     distinct = distinct.set(
         ordered, mode="drop", indices_are_sorted=True, wrap_negative_indices=False
     )
     return distinct, jnp.where(ordered < size, place, len(distinct))
 
 
-@jax.jit(static_argnums=1, inline=True)
-def by_hashing(ids: jax.Array, size: int) -> Pair:
-    """For ids in any order. On a CPU this is several times faster than a sort.
+def by_hashing(ids: Sequence[jax.Array], sizes: Sequence[int]) -> list[Repeats]:
+    """For the ids of several tables, in any order. On a CPU this is much faster than a sort.
 
-    Each id writes its position into a slot, and reads back the position that won. Equal ids
-    read the same one, which leads them. A small table has a slot for every row. In a large one,
-    ids that lose their slot to another id try again, with another hash.
+    The tables are taken as one long one, so that the program does not grow with their number.
     """
-    n = len(ids)
-    position, real = jnp.arange(n, dtype=jnp.int32), ids < size
-    bits = min((_SLOTS * n).bit_length(), 30)
-    if size <= 2**bits:
-        leader = _get(_set(jnp.zeros(size, jnp.int32), ids, position), ids)
-    else:
+    total = sum(sizes)
+    if total >= 2**31:
+        return [by_hashing([x], [size])[0] for x, size in zip(ids, sizes, strict=True)]
+    first_rows = itertools.accumulate(sizes, initial=0)
+    tables = zip(ids, sizes, first_rows, strict=False)
+    joined = jnp.concatenate([jnp.where(x < size, x + first, total) for x, size, first in tables])
+    n, real, leader = len(joined), joined < total, _leaders(joined, total)
+    leads = real & (leader == jnp.arange(n))
 
-        def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            winners, leader, factor = carry
-            slot = ((ids.astype(jnp.uint32) * factor) >> (32 - bits)).astype(jnp.int32)
-            winners = _set(winners, jnp.where(leader < 0, slot, 2**bits), position)
-            winner = _get(winners, slot)
-            leader = jnp.where((leader < 0) & (_get(ids, winner) == ids), winner, leader)
-            return winners, leader, factor * _GOLDEN
-
-        start = (
-            jnp.zeros_like(ids, shape=2**bits),
-            jnp.where(real, -1, position),
-            jnp.uint32(_GOLDEN),
+    # Each table's distinct ids go at the start of its own stretch of one array.
+    lengths = np.array([len(x) for x in ids])
+    starts, seen = np.cumsum(lengths) - lengths, jnp.cumsum(leads, dtype=jnp.int32)
+    table = sum(jnp.arange(n) >= start for start in starts[1:].tolist())
+    earlier = seen[starts] - leads[starts]
+    place = seen - 1 - earlier[table]
+    stretch = jnp.where(leads, place + jnp.asarray(starts)[table], n)
+    distinct = _set(jnp.full_like(joined, 2**31 - 1), stretch, jnp.concatenate(ids))
+    place = jnp.where(real, _get(place, leader), n)
+    return [
+        (
+            jnp.minimum(distinct[start : start + min(length, size)], size),
+            place[start : start + length],
         )
-        leader = jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), attempt, start)[1]
-    leads = real & (leader == position)
-    place = jnp.where(leads, jnp.cumsum(leads, dtype=jnp.int32) - 1, n)
-    distinct = _set(_padding(ids, size), place, ids)
-    return distinct, jnp.where(real, _get(place, leader), len(distinct))
+        for start, length, size in zip(starts.tolist(), lengths.tolist(), sizes, strict=True)
+    ]
 
 
-_GOLDEN = np.uint32(0x9E3779B1)  # Knuth's multiplier, near 2**32 over the golden ratio.
+def _leaders(ids: jax.Array, size: int) -> jax.Array:
+    """For each id, the position of one that equals it, and the same for all that do.
 
+    Each id writes its position into a slot, and reads back the position that won. A small table
+    has a slot for every row. In a large one, ids that lose their slot to another id try again,
+    with another hash.
+    """
+    position = jnp.arange(len(ids), dtype=jnp.int32)
+    if size <= _DIRECT_SLOTS * len(ids):
+        return _get(_set(jnp.zeros_like(ids, shape=size), ids, position), ids)
+    bits = min((_HASHED_SLOTS * len(ids)).bit_length(), 30)
 
-def _padding(ids: jax.Array, size: int) -> jax.Array:
-    return jnp.full_like(ids, size, shape=(min(ids.size, size),))
+    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        winners, leader, factor = carry
+        slot = ((ids.astype(jnp.uint32) * factor) >> (32 - bits)).astype(jnp.int32)
+        slot = jnp.where(leader < 0, slot, 2**bits)
+        winners = _set(winners, slot, position)
+        winner = _get(winners, slot)
+        leader = jnp.where((leader < 0) & (_get(ids, winner) == ids), winner, leader)
+        return winners, leader, factor * _GOLDEN
+
+    unled = jnp.where(ids < size, -1, position)
+    start = jnp.zeros_like(ids, shape=2**bits), unled, jnp.uint32(_GOLDEN)
+    return jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), attempt, start)[1]
 
 
 def _get(x: jax.Array, at: jax.Array) -> jax.Array:

@@ -34,7 +34,7 @@ def unique(ids: jax.Array, size: int) -> jax.Array:
     if not ids.size:
         return ids
     if cpu.is_lone(ids):
-        return duplicates.by_hashing(ids, size)[0]
+        return duplicates.by_hashing([ids], [size])[0][0]
     return duplicates.of_sorted(jnp.sort(ids, stable=False), size)[0]
 
 

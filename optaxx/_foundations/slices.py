@@ -1,7 +1,7 @@
 """The sparse gradient of a table."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast, overload
 
 import jax
@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optaxx._foundations import rows
+from optaxx._foundations import cpu, duplicates, rows
 from optaxx._foundations.bags import Bags
 from optaxx._foundations.dtypes import is_float, is_half, like, widen
+from optaxx._foundations.duplicates import Repeats
 from optaxx._foundations.types import Scalar
 
 if TYPE_CHECKING:
@@ -122,7 +123,7 @@ class IndexedSlices:
 
         Shapes are static, so the end is padded with dropped ids and zero values.
         """
-        return self._merge(in_order=True)
+        return self._merge(None)
 
     @overload
     def __add__(self, other: "IndexedSlices | int") -> "IndexedSlices": ...
@@ -186,10 +187,10 @@ class IndexedSlices:
         )
         return Bags(ids, slices, weights)
 
-    def _merge(self, *, in_order: bool) -> "IndexedSlices":
+    def _merge(self, repeats: Repeats | None) -> "IndexedSlices":
         bags = self._bags()
         bags = bags._replace(values=widen(bags.values))
-        ids, slices = bags.merge(self.shape[self.axis], in_order=in_order)
+        ids, slices = bags.merge(self.shape[self.axis], repeats)
         merged = self._with(ids, slices)
         merged._merged = ids.shape
         return merged
@@ -239,13 +240,34 @@ def as_bags(x: IndexedSlices) -> Bags | None:
     return map_values(widen, x)._bags() if x._bag > 1 else None
 
 
-def coalesced(x: L) -> L:
+def repeats_of(leaves: Sequence[Leaf]) -> list[Repeats | None]:
+    """On a lone CPU, the repeated ids of each sparse leaf that may have any, found in one go."""
+    tables = {
+        i: x
+        for i, x in enumerate(leaves)
+        if is_sparse(x) and x._keys.size and x._merged != x._keys.shape and cpu.is_lone(x)
+    }
+    ids, sizes = (
+        [x._bags().ids.ravel() for x in tables.values()],
+        [x.shape[x.axis] for x in tables.values()],
+    )
+    found = dict(zip(tables, duplicates.by_hashing(ids, sizes) if tables else (), strict=True))
+    return [found.get(i) for i in range(len(leaves))]
+
+
+def coalesced(x: L, repeats: Repeats | None = None) -> L:
     """A sparse leaf widened and with its duplicates merged, in any order; a dense one as it is."""
     if not is_sparse(x):
         return x
     if x._merged != x._keys.shape:
-        return cast(L, x._merge(in_order=False))
+        return cast(L, x._merge(repeats or repeats_of([x])[0]))
     return map_values(widen, x) if is_half(x) else x
+
+
+def all_coalesced(leaves: Iterable[Leaf]) -> list[Leaf]:
+    """`coalesced` of each leaf. For many tables this is a much shorter program."""
+    leaves = list(leaves)
+    return list(map(coalesced, leaves, repeats_of(leaves)))
 
 
 def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
@@ -277,7 +299,8 @@ def map_values(fn: Callable[[jax.Array], jax.Array], x: L) -> L:
 
 def cast_values(x: IndexedSlices, dtype: np.dtype) -> IndexedSlices:
     """The same slices in another dtype."""
-    return x._map(lambda values: values.astype(dtype))
+    real = not jnp.issubdtype(dtype, jnp.complexfloating)
+    return x._map(lambda values: (values.real if real else values).astype(dtype))
 
 
 def with_values(merged: IndexedSlices, values: jax.Array) -> IndexedSlices:

@@ -8,7 +8,7 @@ from optaxx._foundations import checks, masks, measured, norms
 from optaxx._foundations.dtypes import like, root, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import Leaf, coalesced, is_sparse, map_values, scaled
+from optaxx._foundations.slices import Leaf, all_coalesced, coalesced, is_sparse, map_values, scaled
 from optaxx._foundations.states import ClipState
 from optaxx._foundations.transform import transformation
 from optaxx._foundations.types import Scalar, Tree
@@ -46,7 +46,7 @@ def clip_by_global_norm(
         updates: Tree, state: ClipState, params: Tree = None, **extra: object
     ) -> tuple[Tree, ClipState]:
         leaves = Leaves(updates, params)
-        pairs = list(zip(map(coalesced, leaves), leaves.selected(mask), strict=True))
+        pairs = list(zip(all_coalesced(leaves), leaves.selected(mask), strict=True))
         squares = measured.sums_of_squares([g for g, chosen in pairs if chosen])
         norm = norms.norm(squares)
         factor = _factor(norm, max_norm)
@@ -73,7 +73,7 @@ def clip_by_norm(max_norm: Scalar) -> optax.GradientTransformationExtraArgs:
     max_norm = checks.number("max_norm", max_norm, above=0, below=None)
 
     def apply(leaves: Leaves) -> list[Leaf]:
-        grads = [coalesced(g) for g in leaves]
+        grads = all_coalesced(leaves)
         pairs = zip(grads, measured.sums_of_squares(grads), strict=True)
         return [scaled(g, _factor(root(square), max_norm)) for g, square in pairs]
 

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import cpu, norms, rows, storage, window
+from optaxx._foundations import norms, rows, storage, window
 from optaxx._foundations.dtypes import abs_square, root, shape_of, widen
+from optaxx._foundations.duplicates import Repeats
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.slices import (
     IndexedSlices,
@@ -25,6 +26,7 @@ from optaxx._foundations.slices import (
     from_bags,
     is_sparse,
     map_values,
+    repeats_of,
     with_values,
     zeroed_if,
 )
@@ -102,14 +104,14 @@ def elementwise(
         stored = {name: grads.of(getattr(state, name), by_row=slots[name].by_row) for name in slots}
         homes = {name: grads.objects(window.offered(state, name)) for name in slots}
 
-        out = []
+        out, repeats = [], repeats_of(list(grads)) if rests else []
         for i, g in enumerate(grads):
             before = [stored[name][i] for name in slots]
             offered = [
                 home if isinstance(home := homes[name][i], Window) else None for name in slots
             ]
             if rests and is_sparse(g) and (g.axis == 0 or all(x.ndim == g.ndim for x in before)):
-                direction, after = rule.on_rows(i, g, before)
+                direction, after = rule.on_rows(i, g, before, repeats[i])
             else:
                 direction, after, offered = rule.on_all(i, g, before, offered)
             out.append(direction)
@@ -156,19 +158,19 @@ class _Rule(NamedTuple):
         return self._direction(gradient, stored, after, map_values(widen, g)), after, homes
 
     def on_rows(
-        self, i: int, g: IndexedSlices, stored: list[jax.Array]
+        self, i: int, g: IndexedSlices, stored: list[jax.Array], repeats: Repeats | None
     ) -> tuple[IndexedSlices, list[jax.Array]]:
         """Steps the touched rows of a rule that rests."""
         bags = as_bags(g)
-        if bags and all(x.ndim < g.ndim for x in stored) and cpu.is_lone(bags):
+        if bags and repeats and all(x.ndim < g.ndim for x in stored):
             # Each row's direction is its gradient times one number, so the bags stay bags.
-            ids, placed = bags.renumbered(g.shape[0])
+            ids, placed = repeats[0], bags.renumbered(repeats)
             rms = root(placed.mean_squares(len(ids)))
             before, after, tables = self._write_rows(i, stored, ids, 0, rms)
             factors = rows.take(self._direction(jnp.ones_like(rms), before, after), placed.ids)
             weights = factors if bags.weights is None else factors * bags.weights
             return from_bags(bags._replace(weights=weights), g.shape), tables
-        g = coalesced(g)
+        g = coalesced(g, repeats)
         before, after, tables = self._write_rows(i, stored, g.indices, g.axis, g.values)
         return with_values(g, self._direction(g.values, before, after)), tables
 

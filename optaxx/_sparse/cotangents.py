@@ -62,7 +62,7 @@ def terms(node: Node) -> Terms:
         return _RULES[node.primitive](node, node.eqn)
     if node.primitive in _CAUSES:
         raise NotSparseError(_CAUSES[node.primitive])
-    if node.primitive in ("input", "broadcast_in_dim") or _is_elementwise(node):
+    if not _has_lookup(node):
         raise NotSparseError(_WHOLE)
     raise NotSparseError(f"its gradient comes from {node.primitive!r}, which optaxx cannot follow")
 
@@ -75,9 +75,15 @@ def _total(parts: Terms, node: Node) -> IndexedSlices:
     return sum(parts[1:], parts[0])
 
 
-def _is_elementwise(node: Node) -> bool:
-    plain = node.eqn is not None and len(node.eqn.params) <= 2 and "jaxpr" not in node.eqn.params
-    return plain and all(x.shape in ((), node.shape) for x in node.operands)
+def _has_lookup(node: Node) -> bool:
+    """Whether a scatter is among the arrays of the node's shape that it was computed from."""
+    todo, seen = [node], set()
+    while todo:
+        if (x := todo.pop()).primitive == "scatter-add":
+            return True
+        seen.add(x)
+        todo += [y for y in x.operands if y.shape == node.shape and y not in seen]
+    return False
 
 
 def _scatter_add(node: Node, eqn: JaxprEqn) -> Terms:

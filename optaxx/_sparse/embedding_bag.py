@@ -72,7 +72,9 @@ def embedding_bag(
         lambda total, column: (total + term(*column), None),
         total,
         (jnp.moveaxis(ids, -1, 0), weights),
-        unroll=_UNROLL,
+        unroll=_UNROLL
+        if weights is None
+        else 1,  # The weights' gradients would each need a buffer.
     )
     if mode == "mean":
         total /= jnp.maximum(real.sum(-1, keepdims=True), 1).astype(dtype)

@@ -12,7 +12,7 @@ from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.slices import (
     IndexedSlices,
-    coalesced,
+    all_coalesced,
     is_sparse,
     map_values,
     with_values,
@@ -72,9 +72,13 @@ def lazy(
         updates: Tree, state: LazyState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LazyState]:
         grads, verdict = Leaves(updates, params), Verdict.of(state)
-        # Stochastic rounding goes by a row's place in the block, so that must not vary.
-        in_order = any(map(is_half, jax.tree.leaves(state)))
-        merged = [_touched(g, skip_zero_rows, in_order) if is_sparse(g) else g for g in grads]
+        merged = list(grads)
+        if skip_zero_rows:
+            merged = [_without_zero_rows(g) if is_sparse(g) else g for g in all_coalesced(merged)]
+        if any(map(is_half, jax.tree.leaves(state))):
+            # Stochastic rounding goes by a row's place in the block, so that must not vary.
+            merged = [g.coalesce() if is_sparse(g) else g for g in merged]
+        merged = all_coalesced(merged)
         tables = {i: g for i, g in enumerate(merged) if is_sparse(g)}
         old, structure = jax.tree.flatten(state.inner_state)
         windows = _windows(checked, state.inner_state, grads, params, tables)
@@ -120,12 +124,8 @@ def lazy(
     return transformation(init, update)
 
 
-def _touched(g: IndexedSlices, skip_zero_rows: bool, in_order: bool) -> IndexedSlices:
-    """The rows that take a step, each once."""
-    if skip_zero_rows:
-        g = coalesced(g)
-        g = without_ids(g, ~g.values.any([d for d in range(g.ndim) if d != g.axis]))
-    return g.coalesce() if in_order else coalesced(g)
+def _without_zero_rows(g: IndexedSlices) -> IndexedSlices:
+    return without_ids(g, ~g.values.any([d for d in range(g.ndim) if d != g.axis]))
 
 
 def _windows(

@@ -107,11 +107,12 @@ def _scan(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> lis
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     init, xs = [x.value for x in starts], [x.value for x in operands[unsliced:]]
     carry, (ys, added) = jax.lax.scan(step, init, xs, **options)
+    slices = {k: x for k, x in added.items() if isinstance(x, list)}
     for k, values in shared.items():
         ids, weights = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), added[k])
-        added[k] = [scatters.bagged(ids, values.astype(carry[k].dtype), weights, carry[k].shape)]
+        slices[k] = [scatters.bagged(ids, values.astype(carry[k].dtype), weights, carry[k].shape)]
     sums = [
-        Node(x, eqn, [starts[k]], k, refused.get(k) or added.get(k)) for k, x in enumerate(carry)
+        Node(x, eqn, [starts[k]], k, refused.get(k) or slices.get(k)) for k, x in enumerate(carry)
     ]
     return [*sums, *(Node(y, eqn, operands) for y in ys)]
 

@@ -33,6 +33,35 @@ LOOKUPS = {
     "scaled": lambda t, i: (3 * t / 2)[i],
     "small_ids": lambda t, i: t[i.astype(jnp.uint8)],
     "scan_after": lambda t, i: jax.lax.scan(lambda c, x: (c * x, c), t[i][0], t[i])[1],
+    "constant_row": lambda t, i: t[i] + t[0][None, None],
+    "constant_rows": lambda t, i: t[i].sum(0) * t[::2].sum() + t[1:3].sum(),
+    "constant_columns": lambda t, i: t[:, 1:3],
+    "row_range": lambda t, i: jax.lax.dynamic_slice_in_dim(t, i[0, 0], 2),
+    "row_ranges": lambda t, i: jax.vmap(lambda j: jax.lax.dynamic_slice_in_dim(t, j, 2))(i[0]),
+    "some_columns": lambda t, i: t[i, 1:3],
+    "every_other_column": lambda t, i: t[:, ::2][i],
+    "entries": lambda t, i: t[i, i[::-1]],
+    "later_rows": lambda t, i: t[1:][i],
+    "zeroed_row": lambda t, i: t.at[2].set(0)[i],
+    "zeroed_rows": lambda t, i: t.at[jnp.array([0, 2, 2])].set(0)[i],
+    "zeroed_part": lambda t, i: t.at[1, :2].set(0)[i],
+    "masked_row": lambda t, i: jnp.where(jax.lax.broadcasted_iota(int, t.shape, 0) == 1, 0, t)[i],
+    "joined": lambda t, i: jnp.concatenate([jnp.zeros_like(t[:1]), t])[i],
+    "padded": lambda t, i: jnp.pad(t, 1)[i],
+    "factors": lambda t, i: (-t * jnp.arange(t.size).reshape(t.shape) / t.size)[i],
+    "nonlinear": lambda t, i: jnp.tanh(t)[i],
+    "complex": lambda t, i: ((t * (1 + 2j))[i] ** 2).imag,
+    "bag": lambda t, i: t[i].sum(1),
+    "weighted_bag": lambda t, i: (t[i] * jnp.expand_dims(i / 9, range(2, t.ndim + 1))).mean(1),
+    "scan": lambda t, i: jax.lax.map(lambda j: t[j], i),
+    "rnn": lambda t, i: jax.lax.scan(
+        lambda c, j: (jnp.tanh(c * t[j]), c), t[i[0]], i, reverse=True
+    )[1],
+    "nested_scans": lambda t, i: jax.lax.map(lambda j: jax.lax.map(lambda k: t[k] * t[0], j), i),
+    "loop": lambda t, i: jax.lax.fori_loop(0, 2, lambda k, c: jnp.sin(c + t[i[k]]), 0 * t[i[0]]),
+    "chunked_softmax": lambda t, i: jax.lax.map(
+        jax.checkpoint(lambda j: jax.nn.logsumexp(t[j])), i
+    ),
     "unused": lambda t, i: jnp.ones(3),
     "stopped": lambda t, i: t[i] * jax.lax.stop_gradient(t).sum(),
 }
@@ -60,6 +89,53 @@ def test_equals_jax_grad(name, shape):
         h.assert_close((value, h.densify(grads)), theirs(params, ids), atol=1e-5)
 
     check()
+
+
+def test_a_transposed_table():
+    def loss(t):
+        return jnp.sin(t.T[jnp.array([1, 1, 3])]).sum()
+
+    grad = ox.sparse_value_and_grad(loss, True)(h.tree()["table"])[1]
+    assert grad.axis == 1
+    h.assert_close(grad.to_dense(), jax.grad(loss)(h.tree()["table"]))
+
+
+def test_a_zeroed_padding_row_is_not_listed():
+    grad = ox.sparse_value_and_grad(lambda t: t.at[0].set(0)[jnp.array([0, 3])].sum(), True)
+    assert grad(h.tree()["table"])[1].indices.tolist() == [16, 3]
+
+
+def test_a_table_with_one_row():
+    layer = nnx.Embed(1, 4, rngs=nnx.Rngs(0))
+    grads = ox.sparse_value_and_grad(lambda e: e(jnp.zeros(3, int)).sum(), "embedding")(layer)[1]
+    assert named(grads)["embedding"].to_dense().tolist() == [[3] * 4]
+
+
+def test_a_complex_table():
+    def loss(t):
+        return (t * (1 + 2j))[jnp.array([1, 1, 3])].real.sum()
+
+    table = h.tree()["table"] * (1 - 1j)
+    grad = ox.sparse_value_and_grad(loss, True)(table)[1]
+    np.testing.assert_allclose(grad.to_dense(), jax.grad(loss)(table), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "lossy",
+    [
+        lambda g: g.astype(jnp.float8_e5m2).astype(g.dtype),
+        lambda g: jax.lax.reduce_precision(g, 5, 2),
+    ],
+)
+def test_a_backward_pass_that_rounds_the_sum(lossy):
+    rounded = jax.custom_vjp(lambda x: x)
+    rounded.defvjp(lambda x: (x, None), lambda _, g: (lossy(g),))
+
+    def loss(t):
+        return 1.1 * rounded(t)[jnp.array([1, 1, 1, 3])].sum()
+
+    grad = ox.sparse_value_and_grad(loss, True)(h.tree()["table"])[1]
+    assert grad.to_dense()[:4, 0].tolist() == [0, 3.5, 0, 1]
 
 
 def model_loss(model):
@@ -109,14 +185,19 @@ def test_leaves_and_arguments_that_are_not_floats():
         (lambda t: t[IDS].sum() + 0.1 * (t**2).sum(), "L2 term"),
         (lambda t: t[IDS].sum() + t.sum(), "used whole"),
         (lambda t: jax.jit(lambda t: t[IDS].sum() + jnp.abs(t).sum())(t), "used whole"),
-        (lambda t: jax.lax.scan(lambda c, i: (c, t[i]), 0, IDS)[1], "inside scan"),
+        (
+            lambda t: jax.lax.scan(lambda c, row: (c, jnp.sin(row)), 0, t)[1],
+            "a scan runs over its rows",
+        ),
+        (lambda t: jax.lax.map(lambda i: t[i] @ t.T, IDS), "tied output weights"),
+        (lambda t: jax.lax.scan(lambda c, i: (2 * c, c[i]), t, IDS)[1], "carry of a scan"),
         (lambda t: jax.lax.cond(IDS[0] > 0, lambda: t[IDS], lambda: -t[IDS]), "cond"),
         (lambda t: t[IDS].sum() + t[:, IDS].sum(), "both by row and by column"),
-        (lambda t: t[IDS, IDS], "whole rows or columns"),
-        (lambda t: t[IDS, :2], "whole rows or columns"),
-        (lambda t: t[:3], "sliced"),
+        (lambda t: t.reshape(8, 8)[IDS], "reshaped"),
+        (lambda t: jnp.sort(t, 0)[IDS], "entry by entry"),
+        (lambda t: jnp.cumsum(t, 0)[IDS], "'cumsum', which optaxx cannot follow"),
+        (lambda t: t[::-1][IDS], "'rev', which optaxx cannot follow"),
         (lambda t: jnp.take_along_axis(t, jnp.zeros((1, 4), int), 0), "entry by entry"),
-        (lambda t: t.at[0].set(0)[IDS], "cannot be sparse"),
     ],
 )
 def test_any_other_use_raises(use, cause):

@@ -163,14 +163,33 @@ SPARSE_ADAM = h.cases("torch_sparse_adam")
 
 
 @pytest.mark.parametrize("name", SPARSE_ADAM)
-def test_differs_from_torch_sparse_adam_in_eps_alone(name, x64):
+def test_equals_torch_sparse_adam(name, x64):
     case = SPARSE_ADAM[name]
     lr, b1, b2, eps = case["hyper"].values()
     shape = np.shape(case["params"]["w"])
     grads = [{"w": ox.IndexedSlices(s["index"], s["grads"]["w"], shape)} for s in case["steps"]]
-    adam = optax.inject_hyperparams(ox.adam)(
-        lr, b1, b2, lambda n: eps / (1 - b2 ** (n + 1.0)) ** 0.5
+    h.replay(
+        ox.lazy(ox.adam(lr, b1, b2, eps, eps_placement="before_correction")), case, "float64", grads
     )
-    h.replay(ox.lazy(adam), case, "float64", grads)
-    if name == "defaults":  # Here eps is too small to matter.
-        h.replay(ox.lazy(ox.adam()), case, "float32", grads)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_masked_padding_trains_no_row_with_skip_zero_rows(axis):
+    ids, table = jnp.array([1, -1, 1, -1]), jnp.ones((4, 4))
+
+    def loss(table):
+        return (jnp.take(table, ids, axis).sum(1 - axis) * (ids >= 0)).sum()
+
+    def moved(skip):
+        tx = ox.lazy(ox.adam(0.1, weight_decay=0.1), skip_zero_rows=skip)
+        end, _ = h.run(tx, table, [ox.sparse_value_and_grad(loss, True)(table)[1]] * 3)
+        return np.flatnonzero((end != 1).any(1 - axis)).tolist()
+
+    assert (moved(False), moved(True)) == ([1, 3], [1])
+
+
+def test_stochastic_rounding_does_not_depend_on_the_order_of_the_ids():
+    tx, table = ox.lazy(ox.adam(state_dtype="bfloat16")), h.tree()["table"]
+    ids, values = jnp.arange(16), h.tree(1)["table"]
+    a, b = (ox.IndexedSlices(ids[::s], values[::s], table.shape) for s in (1, -1))
+    chex.assert_trees_all_equal(h.run(tx, table, [a]), h.run(tx, table, [b]))
