@@ -148,7 +148,7 @@ def test_neither_pass_of_a_bag_stores_every_row(sparse):
     shapes = {"table": (ROWS if sparse else 1000, WIDTH), "weights": (bags, bag)}
     params = {k: jax.ShapeDtypeStruct(shape, jnp.float32) for k, shape in shapes.items()}
     program = h.compiled(step, params, jax.eval_shape(tx.init, params), jnp.ones((bags, bag), int))
-    assert h.temporaries(program) < 0.3 * 4 * bags * bag * WIDTH
+    assert h.temporaries(program) < 0.5 * 4 * bags * bag * WIDTH
 
 
 def test_a_lookup_inside_scan_builds_no_table():

@@ -39,13 +39,13 @@ def unique(ids: jax.Array, size: int) -> jax.Array:
 
 
 def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Like `take`, for a model: the rows are sharded as the ids are."""
+    """Like `take`, for a model: a plain gather, whose rows are sharded as the ids are."""
     sharding = _explicit(ids) or _explicit(table)
-    if sharding is None:
-        return take(table, ids)
     spec = PartitionSpec(*jax.typeof(ids).sharding.spec, *jax.typeof(table).sharding.spec[1:])
-    at = table.at[ids]
-    return at.get(mode="fill", fill_value=0, out_sharding=sharding.update(spec=spec))
+    where = sharding and sharding.update(spec=spec)
+    return table.at[ids].get(
+        mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=where
+    )
 
 
 def take(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from optaxx._foundations import rows
 from optaxx._foundations.slices import IndexedSlices
 
 KEEPS_VALUES = {"copy", "name", "reshard", "sharding_constraint"}
@@ -36,6 +38,10 @@ class Node:
     def shape(self) -> tuple[int, ...]:
         return np.shape(self.value)
 
+    def replicated(self) -> jax.Array:
+        """The value, with no explicit mesh axis in its type."""
+        return rows.replicate(jnp.asarray(self.value))
+
     def is_zero(self) -> bool:
         """Whether it is known to be all zeros."""
         if self.primitive in (*KEEPS_VALUES, "broadcast_in_dim", "convert_element_type"):
@@ -50,7 +56,7 @@ class Node:
         if self.eqn and self.primitive == "broadcast_in_dim":
             kept = self.eqn.params["broadcast_dimensions"]
             return axis not in kept or self.operands[0].is_constant_along(kept.index(axis))
-        elementwise = self.primitive in ("convert_element_type", "mul", "div", "neg")
+        elementwise = self.primitive in (*KEEPS_VALUES, "convert_element_type", "mul", "div", "neg")
         return elementwise and all(x.is_constant_along(axis) for x in self.operands)
 
     def summands(self) -> list["Node"]:

@@ -11,7 +11,7 @@ from optaxx._foundations import rows
 from optaxx._foundations.bags import Bags
 from optaxx._foundations.slices import IndexedSlices, from_bags
 from optaxx._foundations.types import Shape
-from optaxx._sparse.nodes import Node, NotSparseError
+from optaxx._sparse.nodes import KEEPS_VALUES, Node, NotSparseError
 
 
 class Shared(NamedTuple):
@@ -29,10 +29,10 @@ def slices_of(eqn: JaxprEqn, operands: Sequence[Node], shape: Shape) -> IndexedS
     if (ids := row_ids(eqn, operands[1], shape)) is not None and ids.ndim > 1 and ids.size:
         bag = ids.ndim - 1
         if shared := factor(operands[2], ids.ndim, lambda x: x.is_constant_along(bag)):
-            values = jnp.broadcast_to(shared.node.value, operands[2].shape)
+            values = jnp.broadcast_to(shared.node.replicated(), operands[2].shape)
             values = jax.lax.index_in_dim(values, 0, bag, keepdims=False)
             return bagged(ids, values.astype(operands[2].value.dtype), shared.weights, shape)
-    starts, updates = (rows.replicate(jnp.asarray(x.value)) for x in operands[1:])
+    starts, updates = (x.replicated() for x in operands[1:])
     dims = eqn.params["dimension_numbers"]
     if dims.operand_batching_dims:
         raise NotSparseError("it is mapped over, or indexed along an axis entry by entry")
@@ -51,7 +51,7 @@ def row_ids(eqn: JaxprEqn, starts: Node, shape: Shape) -> jax.Array | None:
     whole = getattr(eqn.invars[2].aval, "shape", ())[n:] == shape[1:]
     if eqn.params["dimension_numbers"] != by_row or not whole:
         return None
-    ids = jnp.asarray(starts.value)[..., 0]
+    ids = starts.replicated()[..., 0]
     return rows.valid_ids(_clamped(ids, shape[0] - 1) if _clamps(eqn) else ids, shape[0])
 
 
@@ -59,16 +59,15 @@ def factor(updates: Node, batch_axes: int, is_shared: Callable[[Node], bool]) ->
     """Splits `updates`, whose first axes count the ids, if they have a shared part."""
     if is_shared(updates):
         return Shared(updates, None)
-    if updates.primitive == "convert_element_type" and not jnp.iscomplexobj(
-        updates.operands[0].value
-    ):
+    copies = updates.primitive in (*KEEPS_VALUES, "convert_element_type")
+    if copies and not jnp.iscomplexobj(updates.operands[0].value):
         return factor(updates.operands[0], batch_axes, is_shared)
     if updates.primitive != "mul":
         return None
     row_axes = range(batch_axes, len(updates.shape))
     for a, b in (updates.operands, updates.operands[::-1]):
         if is_shared(a) and all(map(b.is_constant_along, row_axes)):
-            weights = jnp.broadcast_to(b.value, updates.shape)[(..., *[0] * len(row_axes))]
+            weights = jnp.broadcast_to(b.replicated(), updates.shape)[(..., *[0] * len(row_axes))]
             return Shared(a, weights)
     return None
 
