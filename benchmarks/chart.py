@@ -8,6 +8,12 @@ Ratios = dict[str, float]
 def save(path: Path, results: dict[str, Ratios]) -> None:
     from matplotlib.figure import Figure
 
+    # Comparisons of optaxx with itself stay in the tables.
+    results = {
+        name: peers
+        for name, ratios in results.items()
+        if (peers := {peer: x for peer, x in ratios.items() if not peer.startswith("itself")})
+    }
     figure = Figure(figsize=(9, 1.5 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
     peers = dict.fromkeys(peer for ratios in results.values() for peer in ratios)

@@ -167,7 +167,9 @@ class _Rule(NamedTuple):
             ids, placed = repeats[0], bags.renumbered(repeats)
             rms = root(placed.mean_squares(len(ids)))
             before, after, tables = self._write_rows(i, stored, ids, 0, rms)
-            factors = rows.take(self._direction(jnp.ones_like(rms), before, after), placed.ids)
+            # Where slices cancel exactly, each times 1/eps would wipe out the weights' digits.
+            factors = jnp.where(rms == 0, 0, self._direction(jnp.ones_like(rms), before, after))
+            factors = rows.take(factors, placed.ids)
             weights = factors if bags.weights is None else factors * bags.weights
             return from_bags(bags._replace(weights=weights), g.shape), tables
         g = coalesced(g, repeats)

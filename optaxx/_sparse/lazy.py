@@ -12,6 +12,7 @@ from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.slices import (
     IndexedSlices,
+    Leaf,
     all_coalesced,
     is_sparse,
     map_values,
@@ -72,13 +73,7 @@ def lazy(
         updates: Tree, state: LazyState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LazyState]:
         grads, verdict = Leaves(updates, params), Verdict.of(state)
-        merged = list(grads)
-        if skip_zero_rows:
-            merged = [_without_zero_rows(g) if is_sparse(g) else g for g in all_coalesced(merged)]
-        if any(map(is_half, jax.tree.leaves(state))):
-            # Stochastic rounding goes by a row's place in the block, so that must not vary.
-            merged = [g.coalesce() if is_sparse(g) else g for g in merged]
-        merged = all_coalesced(merged)
+        merged = _merged(grads, state, skip_zero_rows=skip_zero_rows)
         tables = {i: g for i, g in enumerate(merged) if is_sparse(g)}
         old, structure = jax.tree.flatten(state.inner_state)
         windows = _windows(checked, state.inner_state, grads, params, tables)
@@ -108,10 +103,10 @@ def lazy(
         written = structure.flatten_up_to(window.reported(after))
         new = structure.flatten_up_to(verdict.undo(after, before))
         for j, x in enumerate(new):
-            if j in windows:
-                new[j] = (
-                    written[j] if isinstance(written[j], Window) else windows[j].write(x)
-                ).table
+            if isinstance(home := written[j], Window):
+                new[j] = home.table
+            elif j in windows:
+                new[j] = windows[j].write(x).table
             elif is_half(old[j]):
                 new[j] = x.astype(old[j].dtype)
         steps = Leaves(out)
@@ -122,6 +117,17 @@ def lazy(
         return out, verdict.vouch(LazyState(structure.unflatten(new)), "inner_state")
 
     return transformation(init, update)
+
+
+def _merged(grads: Leaves, state: LazyState, *, skip_zero_rows: bool) -> list[Leaf]:
+    """The gradients, in which each row that takes a step is listed once."""
+    merged = list(grads)
+    if skip_zero_rows:
+        merged = [_without_zero_rows(g) if is_sparse(g) else g for g in all_coalesced(merged)]
+    if any(map(is_half, jax.tree.leaves(state))):
+        # Stochastic rounding goes by a row's place in the block, so that must not vary.
+        merged = [g.coalesce() if is_sparse(g) else g for g in merged]
+    return all_coalesced(merged)
 
 
 def _without_zero_rows(g: IndexedSlices) -> IndexedSlices:

@@ -72,6 +72,7 @@ _Added = dict[int, list[IndexedSlices] | _Bag]  # By the place of the sum in the
 def _scan(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> list[Node]:
     """Runs a scan. What it adds to a table's gradient in each round is stacked, as slices."""
     body, consts = _parts(eqn.params["jaxpr"])
+    # Going by shapes, since JAX's versions name these counts differently.
     carried = sum(
         shape_of(a.aval) == shape_of(b.aval) for a, b in zip(eqn.outvars, body.outvars, strict=True)
     )
@@ -119,18 +120,14 @@ def _scan(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> lis
 
 def _as_bag(summands: list[Node], constant: dict[Node, Node]) -> tuple[jax.Array, _Bag] | None:
     """If each round scatters the same values, as in `embedding_bag`, they are not stacked."""
-    match summands:
-        case [Node(eqn=JaxprEqn() as eqn, operands=[zeros, starts, updates]) as x] if (
-            x.primitive == "scatter-add" and zeros.is_zero()
-        ):
-            ids = scatters.row_ids(eqn, starts, x.shape)
-            if (
-                ids is not None
-                and ids.size
-                and (found := scatters.factor(updates, ids.ndim, constant.__contains__))
-            ) and found.node.shape == updates.shape:
-                return constant[found.node].value, (ids, found.weights)
-    return None
+    if [x.primitive for x in summands] != ["scatter-add"] or not (eqn := summands[0].eqn):
+        return None
+    zeros, starts, updates = summands[0].operands
+    ids = scatters.row_ids(eqn, starts, zeros.shape)
+    if ids is None or not ids.size or not zeros.is_zero():
+        return None
+    found = scatters.factor(updates, ids.ndim, lambda x: x in constant and x.shape == updates.shape)
+    return found and (constant[found.node].value, (ids, found.weights))
 
 
 def _look_up(gather: JaxprEqn, table: Node, starts: Node) -> jax.Array:

@@ -62,7 +62,7 @@ def factor(updates: Node, batch_axes: int, is_shared: Callable[[Node], bool]) ->
     copies = updates.primitive in (*KEEPS_VALUES, "convert_element_type")
     if copies and not jnp.iscomplexobj(updates.operands[0].value):
         return factor(updates.operands[0], batch_axes, is_shared)
-    if updates.primitive != "mul":
+    if updates.primitive != "mul" or jnp.iscomplexobj(updates.value):
         return None
     row_axes = range(batch_axes, len(updates.shape))
     for a, b in (updates.operands, updates.operands[::-1]):

@@ -125,3 +125,23 @@ def test_complex_weights():
     w = jnp.array([[3 + 4j, 0]])
     tx = ox.scale_by_adagrad(0.0, row_wise=True)
     h.assert_close(abs(tx.update(w, tx.init(w))[0]), np.array([[2**0.5, 0]]))
+
+
+def test_bags_whose_gradients_cancel_leave_their_shared_row_alone():
+    tx, table = (
+        ox.adagrad(0.1, 0.0, 1e-8, eps_placement="denominator", row_wise=True),
+        h.tree()["table"],
+    )
+
+    @jax.jit
+    def step(table, ids):
+        def margin(table):
+            liked, disliked = ox.embedding_bag(table, ids)
+            return (liked - disliked).sum()
+
+        return h.stepper(tx)(
+            table, tx.init(table), ox.sparse_value_and_grad(margin, True)(table)[1]
+        )
+
+    end, _ = step(table, jnp.array([[3, 1], [3, 2]]))
+    assert np.flatnonzero((end != table).any(1)).tolist() == [1, 2]
