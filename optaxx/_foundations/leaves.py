@@ -90,7 +90,12 @@ class Leaves:
                     f"{self.names[i]!r} has a gradient, but is no floating-point "
                     "parameter of those that the optimizer was given."
                 )
-            if shape_of(x)[: 1 if by_row else None] != shape_of(y):
+            if by_row and shape_of(x)[:1] != shape_of(y):
+                raise ValueError(
+                    f"The gradient of {self.names[i]!r} has shape {shape_of(x)}, but its state "
+                    f"has shape {shape_of(y)}, not one number for each row."
+                )
+            if not by_row and shape_of(x) != shape_of(y):
                 raise ValueError(
                     f"The gradient of {self.names[i]!r} has shape {shape_of(x)}, but "
                     f"the parameter has shape {shape_of(y)}."

@@ -145,3 +145,8 @@ def test_bags_whose_gradients_cancel_leave_their_shared_row_alone():
 
     end, _ = step(table, jnp.array([[3, 1], [3, 2]]))
     assert np.flatnonzero((end != table).any(1)).tolist() == [1, 2]
+
+
+def test_element_wise_state_under_the_row_wise_rule_raises():
+    with pytest.raises(ValueError, match=r"'kernel'.*not one number for each row"):
+        ox.adagrad(0.1, row_wise=True).update(h.tree(), ox.adagrad(0.1).init(h.tree()))
