@@ -140,6 +140,7 @@ def _look_up(gather: JaxprEqn, table: Node, starts: Node) -> jax.Array:
     x, ids = table.value, starts.value
     by_row = jax.lax.GatherDimensionNumbers((np.ndim(ids) - 1,), (0,), (0,))
     whole_rows = params["dimension_numbers"] == by_row and params["slice_sizes"][1:] == x.shape[1:]
-    if whole_rows and accelerators.is_narrow(x) and not any(jax.typeof(x).sharding.spec):
+    explicit = any(axis for y in (x, ids) for axis in jax.typeof(y).sharding.spec)
+    if whole_rows and accelerators.is_narrow(x) and not explicit:
         return accelerators.gather_rows(x, ids, params["mode"], fill)
     return gather.primitive.bind(x, ids, **params)
