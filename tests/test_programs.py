@@ -29,6 +29,14 @@ def test_a_pages_python_runs_as_one_script(page, tmp_path, monkeypatch):
         runpy.run_path("page.py", run_name="__main__")
 
 
+def test_importing_does_not_start_jax():
+    """Its number of devices, like `jax.distributed`, can be set only before it starts."""
+    script = (
+        "import jax, optaxx; jax.config.update('jax_num_cpu_devices', 3); print(len(jax.devices()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3\n"
+
+
 def test_the_reference_lists_every_public_name():
     listed = re.findall(
         r"^::: optaxx\.(\S+)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE

@@ -1,6 +1,7 @@
 """The traits of stock optax's states."""
 
 import dataclasses
+import functools
 
 import jax
 import optax
@@ -15,57 +16,63 @@ _AVERAGES = Traits(Does.KEEPS_GRADIENTS)
 _WHOLE = Does.KEEPS_GRADIENTS | Does.NEEDS_WHOLE_TABLE
 _COUNT = ("count",)
 
-# Optax does not export these.
-_ScheduleState = type(optax.schedules.WrappedSchedule(abs).init())
-_DecayScheduleState = type(optax.add_decayed_weights(abs).init(()))
-_RmsWithCountState = type(optax.scale_by_rms(bias_correction=True).init(()))
-_StdDevWithCountState = type(optax.scale_by_stddev(bias_correction=True).init(()))
 
-_TABLE: dict[type, Traits] = {
-    # Rules
-    optax.ScaleByAdamState: Traits(Does.KEEPS_GRADIENTS, steps=_COUNT, moments=ADAM_FAMILY),
-    optax.TraceState: Traits(Does.KEEPS_GRADIENTS, moments="momentum"),
-    **dict.fromkeys(
-        (
-            optax.ScaleByAmsgradState,
-            optax.ScaleByBeliefState,
-            optax.ScaleByLionState,
-            optax.ScaleByNovogradState,
-            optax.EmaState,
-            _RmsWithCountState,
-            _StdDevWithCountState,
+@functools.cache  # Not built on import, which would start JAX before the user has set it up.
+def _table() -> dict[type, Traits]:
+    # Optax does not export these.
+    wrapped_schedule = type(optax.schedules.WrappedSchedule(abs).init())
+    decay_schedule = type(optax.add_decayed_weights(abs).init(()))
+    counted_rms = type(optax.scale_by_rms(bias_correction=True).init(()))
+    counted_stddev = type(optax.scale_by_stddev(bias_correction=True).init(()))
+
+    return {
+        # Rules
+        optax.ScaleByAdamState: Traits(Does.KEEPS_GRADIENTS, steps=_COUNT, moments=ADAM_FAMILY),
+        optax.TraceState: Traits(Does.KEEPS_GRADIENTS, moments="momentum"),
+        **dict.fromkeys(
+            (
+                optax.ScaleByAmsgradState,
+                optax.ScaleByBeliefState,
+                optax.ScaleByLionState,
+                optax.ScaleByNovogradState,
+                optax.EmaState,
+                counted_rms,
+                counted_stddev,
+            ),
+            Traits(Does.KEEPS_GRADIENTS, steps=_COUNT),
         ),
-        Traits(Does.KEEPS_GRADIENTS, steps=_COUNT),
-    ),
-    optax.ScaleByAdanState: Traits(Does.KEEPS_GRADIENTS, steps=("t",)),
-    optax.ScaleByAdaDeltaState: _AVERAGES,
-    optax.ScaleByRmsState: _AVERAGES,
-    optax.ScaleByRssState: _AVERAGES,
-    optax.ScaleByRStdDevState: _AVERAGES,
-    optax.FactoredState: Traits(_WHOLE, steps=_COUNT),
-    optax.ScaleByLBFGSState: Traits(_WHOLE),  # Its count says how much of its memory is filled.
-    optax.ScaleBySM3State: Traits(_WHOLE),
-    optax.ApplyEvery: Traits(Does.KEEPS_GRADIENTS | Does.PERIODIC),
-    # Schedules
-    optax.ScaleByScheduleState: Traits(Does.CHANGES_UPDATES, steps=_COUNT),
-    optax.AddNoiseState: Traits(Does.CHANGES_UPDATES, steps=_COUNT),
-    _DecayScheduleState: Traits(Does.CHANGES_UPDATES, steps=_COUNT),
-    optax.contrib.ReduceLROnPlateauState: Traits(Does.CHANGES_UPDATES),
-    _ScheduleState: Traits(steps=_COUNT),
-    # Wrappers
-    optax.InjectStatefulHyperparamsState: Traits(steps=_COUNT),
-    optax.MaskedState: Traits(Does.COVERS_SOME),
-    optax.PartitionState: Traits(Does.COVERS_SOME),
-    optax.ApplyIfFiniteState: Traits(Does.GATES),
-    optax.ConditionallyMaskState: Traits(Does.GATES | Does.CHANGES_UPDATES, steps=("step",)),
-    optax.ConditionallyTransformState: Traits(Does.GATES | Does.CHANGES_UPDATES, steps=("step",)),
-    optax.MultiStepsState: Traits(Does.GATES | Does.PERIODIC, steps=("gradient_step",)),
-}
+        optax.ScaleByAdanState: Traits(Does.KEEPS_GRADIENTS, steps=("t",)),
+        optax.ScaleByAdaDeltaState: _AVERAGES,
+        optax.ScaleByRmsState: _AVERAGES,
+        optax.ScaleByRssState: _AVERAGES,
+        optax.ScaleByRStdDevState: _AVERAGES,
+        optax.FactoredState: Traits(_WHOLE, steps=_COUNT),
+        optax.ScaleByLBFGSState: Traits(_WHOLE),  # Its count says how much of its memory is filled.
+        optax.ScaleBySM3State: Traits(_WHOLE),
+        optax.ApplyEvery: Traits(Does.KEEPS_GRADIENTS | Does.PERIODIC),
+        # Schedules
+        optax.ScaleByScheduleState: Traits(Does.CHANGES_UPDATES, steps=_COUNT),
+        optax.AddNoiseState: Traits(Does.CHANGES_UPDATES, steps=_COUNT),
+        decay_schedule: Traits(Does.CHANGES_UPDATES, steps=_COUNT),
+        optax.contrib.ReduceLROnPlateauState: Traits(Does.CHANGES_UPDATES),
+        wrapped_schedule: Traits(steps=_COUNT),
+        # Wrappers
+        optax.InjectStatefulHyperparamsState: Traits(steps=_COUNT),
+        optax.MaskedState: Traits(Does.COVERS_SOME),
+        optax.PartitionState: Traits(Does.COVERS_SOME),
+        optax.ApplyIfFiniteState: Traits(Does.GATES),
+        optax.ConditionallyMaskState: Traits(Does.GATES | Does.CHANGES_UPDATES, steps=("step",)),
+        optax.ConditionallyTransformState: Traits(
+            Does.GATES | Does.CHANGES_UPDATES, steps=("step",)
+        ),
+        optax.MultiStepsState: Traits(Does.GATES | Does.PERIODIC, steps=("gradient_step",)),
+    }
 
 
 def traits_of(state: object) -> Traits:
     """What the table says of a state, and what its fields add to that."""
-    known = next((_TABLE[t] for t in type(state).__mro__ if t in _TABLE), Traits(Does.UNKNOWN))
+    table = _table()
+    known = next((table[t] for t in type(state).__mro__ if t in table), Traits(Does.UNKNOWN))
     match state:
         case optax.ScaleByAdamState(count=count) | optax.ScaleByScheduleState(count=count):
             return _with_metrics(known, step=count)

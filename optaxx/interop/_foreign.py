@@ -141,7 +141,7 @@ def _entries(
             raise ValueError(f"opt_state has moments for {path!r}, which is not in params.")
         if moments.rule not in CONVENTIONS[convention]:
             raise ValueError(
-                f"The {convention} convention has no {moments.rule}, which {path!r} uses."
+                f"The convention for {convention} has no {moments.rule}, which {path!r} uses."
             )
         if (
             any(x.shape != np.shape(weights[path]) for x in moments.arrays.values())
