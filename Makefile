@@ -23,8 +23,8 @@ demo: $(VENV)/.has-plot
 
 # Twice, because JAX fixes its number of devices when it starts.
 test: setup
-	$(PYTEST) --ignore tests/test_devices.py --ignore tests/test_accelerators.py $(ARGS)
-	JAX_NUM_CPU_DEVICES=8 $(PYTEST) tests/test_devices.py $(ARGS)
+	$(PYTEST) --ignore tests/devices --ignore tests/test_accelerators.py $(ARGS)
+	JAX_NUM_CPU_DEVICES=8 $(PYTEST) tests/devices $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -24,6 +24,7 @@ from optaxx._rules.radam import scale_by_radam
 from optaxx._rules.schedules import warmup_schedule
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
 from optaxx._sparse.catch_up import catch_up
+from optaxx._sparse.collectives import pmean
 from optaxx._sparse.deferred import deferred_momentum
 from optaxx._sparse.embedding_bag import embedding_bag
 from optaxx._sparse.gradients import sparse_value_and_grad
@@ -32,7 +33,7 @@ from optaxx._sparse.lazy import lazy
 from optaxx._structure.groups import param_groups
 from optaxx._structure.lookahead import lookahead
 from optaxx._structure.pruning import apply_pruning, prune
-from optaxx._structure.sharding import shard_state
+from optaxx._structure.sharding import replicated, shard_state
 
 __version__ = "0.1.0"
 
@@ -66,9 +67,11 @@ __all__ = [
     "master_weights",
     "metrics",
     "param_groups",
+    "pmean",
     "prune",
     "radam",
     "recipes",
+    "replicated",
     "scale_by_adagrad",
     "scale_by_adam",
     "scale_by_adamax",

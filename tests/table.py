@@ -73,6 +73,7 @@ TABLE = {
         takes_schedule=False,
     ),
     "popart": Entry(lambda lr: ox.recipes.popart("lamb", lr=lr, loss_scaling=2.0), 0.02),
+    "replicated": Entry(lambda lr: ox.replicated(ox.lamb(lr)), 0.02),
     "lazy": Entry(lambda lr: ox.lazy(ox.adam(lr)), lazy=True),
     "skip_zero_rows": Entry(
         lambda lr: ox.lazy(ox.adam(lr, eps_placement="before_correction"), skip_zero_rows=True),

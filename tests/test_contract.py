@@ -1,4 +1,4 @@
-"""What every transformation promises. `test_devices.py` adds the sharded part."""
+"""What every transformation promises. `devices/` adds the sharded part."""
 
 import pickle
 

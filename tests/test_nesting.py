@@ -14,6 +14,7 @@ from tests import helpers as h
 
 MESH = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
 WRAPPERS = {  # In the documented order, from the outside in.
+    "replicated": ox.replicated,
     "shard": lambda tx: ox.shard_state(tx, MESH, "data"),
     "scale": lambda tx: ox.dynamic_loss_scale(tx, init_scale=4, growth_interval=2),
     "skip": ox.skip_nonfinite,

@@ -4,7 +4,7 @@ import argparse
 import re
 from importlib.metadata import version
 
-from benchmarks.accelerators import counts, steps, targets
+from benchmarks.accelerators import counts, pods, steps, targets
 
 
 def table(target: str, pairs: dict[str, steps.Pair], *, dense: bool) -> str:
@@ -32,6 +32,8 @@ def main() -> None:
         chosen = {name: pair for name, pair in group.items() if re.search(pattern, name, re.I)}
         for target in targets.TARGETS if chosen else ():
             print("\n" + table(target, chosen, dense=group is steps.DENSE), flush=True)
+    if re.search(pattern, "pod", re.I):
+        print("\n" + pods.report(), flush=True)
 
 
 if __name__ == "__main__":

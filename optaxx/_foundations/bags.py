@@ -1,13 +1,17 @@
 """Slices that several ids share, as those of one bag do. They are never stored once for each."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
-from optaxx._foundations import cpu, duplicates, rows
+from optaxx._foundations import cpu, duplicates, meshes, rows
 from optaxx._foundations.dtypes import abs_square
 from optaxx._foundations.duplicates import Repeats
+from optaxx._foundations.meshes import Axes
 
 _BLOCK_BYTES = 2**22  # Small enough to stay in a CPU's cache.
 
@@ -19,13 +23,57 @@ class Bags(NamedTuple):
     values: jax.Array
     weights: jax.Array | None = None
 
+    def unstacked(self, axes: Axes, mesh: AbstractMesh, size: int) -> "Bags":
+        """Bags whose arrays may have several leading axes, with one, split over `axes`.
+
+        Their order may change. Padding is added if the devices cannot have equally many.
+        """
+        lead = self.ids.ndim - 1
+        spec = meshes.spec_of(self.ids)[:lead] if axes else [()] * lead
+        count = math.prod(self.ids.shape[:lead])
+        extra = -count % meshes.size(mesh, axes)
+
+        def move(x: jax.Array, rest: meshes.Spec, padding: int) -> jax.Array:
+            x = meshes.reshard(x, meshes.inserted(rest, 0, spec), mesh)
+            if lead != 1:
+                flat = meshes.partition(meshes.inserted(rest, 0, [sum(spec, ())]))
+                x = meshes.on_shards(lambda x: jax.lax.collapse(x[None], 0, lead + 1), flat, x)
+            if extra:
+                x = meshes.reshard(x, [(), *rest], mesh)
+                x = jax.lax.pad(x, x.dtype.type(padding), [(0, extra, 0)] + [(0, 0, 0)] * len(rest))
+            return meshes.reshard(x, meshes.inserted(rest, 0, [axes]), mesh)
+
+        return Bags(
+            move(self.ids, [()], size),
+            move(self.values, meshes.spec_of(self.values)[lead:], 0),
+            None if self.weights is None else move(self.weights, [()], 0),
+        )
+
+    def joined(self, other: "Bags") -> "Bags":
+        """These bags and others, whose ids are split in the same way."""
+
+        def join(a: jax.Array, b: jax.Array) -> jax.Array:
+            spec = max(meshes.spec_of(a), meshes.spec_of(b), key=lambda spec: len(sum(spec, ())))
+            parts = (meshes.reshard(x, spec, meshes.mesh_of(a, b)) for x in (a, b))
+            return meshes.on_shards(lambda *x: jnp.concatenate(x), meshes.partition(spec), *parts)
+
+        alike = self.ids.shape[1] == other.ids.shape[1] > 1
+        if alike and (self.weights is None) == (other.weights is None):
+            return jax.tree.map(join, self, other)
+        ids, values = map(join, self.flat(), other.flat())
+        return Bags(ids[:, None], values)
+
     def flat(self) -> tuple[jax.Array, jax.Array]:
-        """Each id, with a slice of its own."""
-        values = self.values
-        if self.ids.shape[1] != 1:
-            values = jnp.repeat(values, self.ids.shape[1], axis=0)
-        weights = None if self.weights is None else self.weights.ravel()
-        return self.ids.ravel(), _weighted(values, weights)
+        """Each id, with a slice of its own, in place of the bags' two last axes of ids."""
+        lead, values = self.ids.ndim - 1, self.values
+        ids = jax.lax.collapse(self.ids, max(lead - 1, 0))
+        if self.ids.shape[-1] != 1:
+            values = jnp.expand_dims(values, lead)
+            values = jnp.broadcast_to(values, (*self.ids.shape, *values.shape[lead + 1 :]))
+            values = jax.lax.collapse(values, lead - 1, lead + 1)
+        return ids, _weighted(
+            values, None if self.weights is None else self.weights.reshape(ids.shape)
+        )
 
     def add_to(self, table: jax.Array) -> jax.Array:
         """`table` with the slices added. A CPU takes one id of every bag at a time."""
@@ -51,10 +99,8 @@ class Bags(NamedTuple):
         ids, slices = self.flat()
         if not ids.size:
             return ids, slices
-        ordered, order = jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=jnp.int32))
-        distinct, place = duplicates.of_sorted(ordered, size)
-        slices = slices.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return distinct, jax.ops.segment_sum(slices, place, len(distinct), indices_are_sorted=True)
+        specs = tuple(meshes.partition(meshes.spec_of(x)) for x in (ids, slices))
+        return meshes.on_shards(functools.partial(duplicates.summed, size=size), specs, ids, slices)
 
     def renumbered(self, repeats: Repeats) -> "Bags":
         """These bags, with each id replaced by its place among the distinct ones."""
@@ -87,4 +133,6 @@ class Bags(NamedTuple):
 def _weighted(values: jax.Array, weights: jax.Array | None) -> jax.Array:
     if weights is None:
         return values
-    return (values * weights.reshape(-1, *[1] * (values.ndim - 1))).astype(values.dtype)
+    return (values * jnp.expand_dims(weights, tuple(range(weights.ndim, values.ndim)))).astype(
+        values.dtype
+    )

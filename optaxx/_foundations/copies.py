@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from optaxx._foundations import rows
 from optaxx._foundations.dtypes import is_half, wide_dtype, widen
 from optaxx._foundations.memo import Memo
+from optaxx._foundations.owned import Rows
 
 SOURCES = Memo[tuple[jax.Array, jax.Array]]("copy and weight")
 """The two arguments of `refreshed` that gave a table."""
@@ -29,11 +29,11 @@ def refreshed(copy: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(same, copy, widen(weight))
 
 
-def weight_rows(table: jax.Array, ids: jax.Array, axis: int) -> jax.Array:
-    """`rows.take` for a weight. Of a `refreshed` one, it refreshes those rows alone.
+def weight_rows(table: jax.Array, at: Rows) -> jax.Array:
+    """`at.take` for a weight. Of a `refreshed` one, it refreshes those rows alone.
 
     On a TPU, XLA would compute the whole table first.
     """
     if sources := SOURCES.get(table):
-        return refreshed(*(rows.take(x, ids, axis) for x in sources))
-    return rows.take(table, ids, axis)
+        return refreshed(*map(at.take, sources))
+    return at.take(table)

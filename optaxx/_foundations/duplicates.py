@@ -28,6 +28,26 @@ def of_sorted(ordered: jax.Array, size: int) -> Repeats:
     return distinct, jnp.where(ordered < size, place, len(distinct))
 
 
+def by_sorting(ids: jax.Array, size: int) -> Repeats:
+    """For ids in any order. The distinct ones come out sorted."""
+    ordered, order = _sorted(ids)
+    distinct, place = of_sorted(ordered, size)
+    return distinct, _set(place, order, place)
+
+
+def summed(ids: jax.Array, slices: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """The distinct ids of `by_sorting`, and the sum of the slices of each."""
+    ordered, order = _sorted(ids)
+    distinct, place = of_sorted(ordered, size)
+    slices = slices.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return distinct, jax.ops.segment_sum(slices, place, len(distinct), indices_are_sorted=True)
+
+
+def scrambled(ids: jax.Array) -> jax.Array:
+    """A different uint32 for each id, which spreads any run of ids evenly."""
+    return ids.astype(jnp.uint32) * _GOLDEN
+
+
 def by_hashing(ids: Sequence[jax.Array], sizes: Sequence[int]) -> list[Repeats]:
     """For the ids of several tables, in any order. On a CPU this is much faster than a sort.
 
@@ -84,6 +104,10 @@ def _leaders(ids: jax.Array, size: int) -> jax.Array:
     unled = jnp.where(ids < size, -1, position)
     start = jnp.zeros_like(ids, shape=2**bits), unled, jnp.uint32(_GOLDEN)
     return jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), attempt, start)[1]
+
+
+def _sorted(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.sort_key_val(ids, jnp.arange(ids.size, dtype=jnp.int32))
 
 
 def _get(x: jax.Array, at: jax.Array) -> jax.Array:

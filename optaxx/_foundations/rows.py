@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from optaxx._foundations import accelerators, cpu, duplicates
+from optaxx._foundations import accelerators, cpu, meshes
 
 
 def valid_ids(indices: ArrayLike | Sequence[object], size: int, name: str = "indices") -> jax.Array:
@@ -29,62 +29,42 @@ def valid_ids(indices: ArrayLike | Sequence[object], size: int, name: str = "ind
     return jnp.asarray(xp.where(valid, ids.astype(np.int32), np.int32(size)))
 
 
-def unique(ids: jax.Array, size: int) -> jax.Array:
-    """Returns valid ids without repeats, padded at the end. On a lone CPU they are unordered."""
-    if not ids.size:
-        return ids
-    if cpu.is_lone(ids):
-        return duplicates.by_hashing([ids], [size])[0][0]
-    return duplicates.of_sorted(jnp.sort(ids, stable=False), size)[0]
-
-
-def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Like `take`, for a model: a plain gather, whose rows are sharded as the ids are."""
-    sharding = _explicit(ids) or _explicit(table)
-    spec = PartitionSpec(*jax.typeof(ids).sharding.spec, *jax.typeof(table).sharding.spec[1:])
-    where = sharding and sharding.update(spec=spec)
-    return table.at[ids].get(
-        mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=where
+def look_up(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
+    """Like `take`, for a model: always a plain gather."""
+    spec = meshes.replaced(meshes.spec_of(table), axis, meshes.spec_of(ids))
+    return table.at[_index(ids, axis)].get(
+        mode="fill",
+        fill_value=_zero(table),
+        wrap_negative_indices=False,
+        out_sharding=meshes.out_sharding(spec, table, ids),
     )
 
 
 def take(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
-    """The slices of `table` at `ids`; zeros for padding."""
+    """The slices of `table` at `ids`, split as the ids and the columns are; zeros for padding."""
     table = jnp.asarray(table)
-    sharding = _explicit(table)
-    zero = None if jnp.issubdtype(table.dtype, jax.dtypes.prng_key) else 0
-    if axis == 0 and sharding is None and accelerators.is_narrow(table):
-        return accelerators.gather_rows(table, ids[..., None], mode="fill", fill_value=zero)
-    whole = sharding and sharding.update(spec=PartitionSpec())
-    at = table.at[_index(ids, axis)]
-    return at.get(mode="fill", fill_value=zero, wrap_negative_indices=False, out_sharding=whole)
+    explicit = meshes.axes_of(table) or meshes.axes_of(ids)
+    if axis == 0 and not explicit and accelerators.is_narrow(table):
+        return accelerators.gather_rows(table, ids[..., None], mode="fill", fill_value=_zero(table))
+    return look_up(table, ids, axis)
 
 
 def put(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int = 0) -> jax.Array:
-    """`table` with the slices at `ids`, as `unique` returns them, overwritten."""
+    """`table` with the slices at `ids` overwritten.
+
+    The ids must be distinct, with any padding at the end, and except on a lone CPU, sorted.
+    """
     table = jnp.asarray(table)
     ids, options = _scatter(table, ids, axis, merged=True)
-    return table.at[_index(ids, axis)].set(
-        accelerators.finished(jnp.asarray(values, table.dtype)), **options
-    )
+    return table.at[_index(ids, axis)].set(_fitted(values, table, axis), **options)
 
 
 def add(
     table: jax.Array, ids: jax.Array, values: jax.Array, axis: int, *, merged: bool
 ) -> jax.Array:
-    """`table` with `values` added at `ids`. With `merged`, those are as `unique` returns them."""
+    """`table` with `values` added at `ids`. With `merged`, those are as `put` wants them."""
     ids, options = _scatter(table, ids, axis, merged=merged)
-    return table.at[_index(ids, axis)].add(
-        accelerators.finished(values.astype(table.dtype)), **options
-    )
-
-
-def replicate(x: jax.Array) -> jax.Array:
-    """`x` with no explicit mesh axis in its type."""
-    if jax.sharding.get_abstract_mesh().explicit_axes:
-        return jax.reshard(x, PartitionSpec())
-    sharding = _explicit(x)
-    return jax.reshard(x, sharding.update(spec=PartitionSpec())) if sharding else x
+    return table.at[_index(ids, axis)].add(_fitted(values, table, axis), **options)
 
 
 def counters(table: jax.Array) -> jax.Array:
@@ -92,7 +72,11 @@ def counters(table: jax.Array) -> jax.Array:
     if jax.sharding.get_abstract_mesh().manual_axes:  # It must vary as the table does.
         return jnp.zeros_like(table, jnp.int32, table.shape[:1])
     traced = isinstance(table, jax.core.Tracer)
-    sharding = _explicit(table) if traced else getattr(table, "sharding", None)
+    sharding = (
+        meshes.out_sharding(meshes.spec_of(table), table)
+        if traced
+        else getattr(table, "sharding", None)
+    )
     if not isinstance(sharding, NamedSharding):
         return jnp.zeros(table.shape[0], jnp.int32)
     sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
@@ -123,14 +107,22 @@ def _scatter(
         wrap_negative_indices=False,
         indices_are_sorted=merged and not cpu.is_lone_device(),
         unique_indices=distinct,
-        out_sharding=_explicit(table),
+        out_sharding=meshes.out_sharding(meshes.spec_of(table), table),
     )
+
+
+def _fitted(values: jax.Array, table: jax.Array, axis: int) -> jax.Array:
+    """Values for a vector of ids, with the table's dtype, and their columns split as its are."""
+    values = jnp.asarray(values, table.dtype)
+    if meshes.axes_of(values):
+        spec = meshes.replaced(meshes.spec_of(table), axis, [()])
+        values = meshes.reshard(values, spec, meshes.mesh_of(values))
+    return accelerators.finished(values)
 
 
 def _index(ids: jax.Array, axis: int) -> tuple[slice | jax.Array, ...]:
     return (*[slice(None)] * axis, ids)
 
 
-def _explicit(x: jax.Array) -> NamedSharding | None:
-    sharding = jax.typeof(x).sharding
-    return sharding if any(sharding.spec) else None
+def _zero(table: jax.Array) -> int | None:
+    return None if jnp.issubdtype(table.dtype, jax.dtypes.prng_key) else 0

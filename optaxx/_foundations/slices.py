@@ -1,24 +1,35 @@
 """The sparse gradient of a table."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast, overload
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
-from optaxx._foundations import cpu, duplicates, rows
+from optaxx._foundations import cpu, duplicates, exchange, meshes, rows
 from optaxx._foundations.bags import Bags
 from optaxx._foundations.dtypes import is_float, is_half, like, widen
 from optaxx._foundations.duplicates import Repeats
+from optaxx._foundations.meshes import Axes
+from optaxx._foundations.owned import Rows, Split
 from optaxx._foundations.types import Scalar
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
-_Static = tuple[tuple[int, ...], int, tuple[int, ...] | None, int]
+
+class _Merged(NamedTuple):
+    """When the ids were last made unique. Stacking or splitting them changes their shape."""
+
+    shape: tuple[int, ...]
+    in_order: bool  # Whether they are also as `rows.put` wants them.
+
+
+_Static = tuple[tuple[int, ...], int, _Merged | None, int]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -56,7 +67,7 @@ class IndexedSlices:
     axis: int
     _keys: jax.Array  # The ids, disguised as PRNG keys.
     _slices: jax.Array  # The ids' axes come first, so that stacking just adds one to them.
-    _merged: tuple[int, ...] | None  # The ids' shape when they were last made unique.
+    _merged: _Merged | None
     # In bags, this many ids in a row share a slice, which each may multiply by its own weight.
     _bag: int = 1
     _weights: jax.Array | None = None
@@ -99,7 +110,7 @@ class IndexedSlices:
     def values(self) -> jax.Array:
         """The slices, shaped as `jnp.take(table, indices, axis)` is."""
         if self._is_bagged():
-            return self._bags().flat()[1].reshape(*self._keys.shape, *self.shape[1:])
+            return self._stacked().flat()[1]
         if self.axis:
             return jnp.moveaxis(self._slices, self._keys.ndim, 0)
         return self._slices
@@ -133,26 +144,26 @@ class IndexedSlices:
         if isinstance(other, IndexedSlices):
             if (other.shape, other.axis) != (self.shape, self.axis):
                 raise ValueError(f"Cannot add {self} and {other}.")
-            a, b = self._bags(), other._bags()
-            if self._bag == other._bag > 1 and (a.weights is None) == (b.weights is None):
-                return from_bags(jax.tree.map(lambda *x: jnp.concatenate(x), a, b), self.shape)
-            pairs = zip(a.flat(), b.flat(), strict=True)
-            return self._with(*(jnp.concatenate(pair) for pair in pairs))
+            axes = meshes.axes_of(self._keys) or meshes.axes_of(other._keys)
+            mesh = meshes.mesh_of(self._keys, other._keys)
+            both = self._bags(axes, mesh).joined(other._bags(axes, mesh))
+            return from_bags(both, self.shape, self.axis)
         if isinstance(other, int) and other == 0:  # Where `sum` starts.
             return self
         table = jnp.asarray(other)
         if table.shape != self.shape or not is_float(table):
             raise ValueError(f"Cannot add {self} to {jax.typeof(table)}.")
+        if meshes.axes_of(self._keys) and (split := Split.of(table, self.axis)):
+            return exchange.add(table, *flattened(self, split.axes, split.mesh), self.axis, split)
         if is_half(table):  # Round each weight once, however often its id repeats.
-            merged = coalesced(self)
-            ids = merged.indices
-            summed = rows.take(table, ids, self.axis) + merged.values
-            return rows.put(table, ids, summed, self.axis)
+            merged = self._in_order()
+            at = Rows(merged.indices, self.axis)
+            return at.put(table, at.take(table) + merged.values)
         if self._is_bagged():
             return self._bags().add_to(table)
         ids, slices = self._bags().flat()
         values = jnp.moveaxis(slices, 0, self.axis)
-        return rows.add(table, ids, values, self.axis, merged=self._merged == self._keys.shape)
+        return rows.add(table, ids, values, self.axis, merged=self._is_in_order())
 
     __radd__ = __add__
 
@@ -177,27 +188,39 @@ class IndexedSlices:
     def _is_bagged(self) -> bool:
         return self._bag > 1 or self._weights is not None
 
-    def _bags(self) -> Bags:
-        """The ids and slices without any axes of stacking, on every device."""
-        ids, slices = rows.replicate(self.indices), rows.replicate(self._slices)
-        slices = slices.reshape(ids.size // self._bag, *slices.shape[ids.ndim :])
-        ids = ids.reshape(len(slices), self._bag)
-        weights = (
-            None if self._weights is None else rows.replicate(self._weights).reshape(ids.shape)
-        )
-        return Bags(ids, slices, weights)
+    def _is_merged(self) -> bool:
+        return self._merged is not None and self._merged.shape == self._keys.shape
+
+    def _is_in_order(self) -> bool:
+        return self._merged == (self._keys.shape, True)
+
+    def _stacked(self) -> Bags:
+        ids = self.indices
+        lead = self._slices.shape[: ids.ndim]
+        ids = ids.reshape(*lead, self._bag)
+        weights = None if self._weights is None else self._weights.reshape(ids.shape)
+        return Bags(ids, self._slices, weights)
+
+    def _bags(self, axes: Axes = (), mesh: AbstractMesh | None = None) -> Bags:
+        """The ids and slices without any axes of stacking, by default on every device."""
+        mesh = mesh or meshes.mesh_of(self._keys, self._slices)
+        return self._stacked().unstacked(axes, mesh, self.shape[self.axis])
+
+    def _in_order(self, repeats: Repeats | None = None) -> "IndexedSlices":
+        if self._is_in_order() and not meshes.axes_of(self._keys):
+            return self._map(widen) if is_half(self) else self
+        if not repeats and self._is_worth_hashing():
+            (repeats,) = duplicates.by_hashing([self._bags().ids.ravel()], [self.shape[self.axis]])
+        return self._merge(repeats)
+
+    def _is_worth_hashing(self) -> bool:
+        return bool(self._keys.size) and not self._is_in_order() and cpu.is_lone(self)
 
     def _merge(self, repeats: Repeats | None) -> "IndexedSlices":
-        bags = self._bags()
-        bags = bags._replace(values=widen(bags.values))
-        ids, slices = bags.merge(self.shape[self.axis], repeats)
-        merged = self._with(ids, slices)
-        merged._merged = ids.shape
+        ids, slices = self._map(widen)._bags().merge(self.shape[self.axis], repeats)
+        merged = from_bags(Bags(ids[:, None], slices), self.shape, self.axis)
+        merged._merged = _Merged(ids.shape, in_order=True)
         return merged
-
-    def _with(self, ids: jax.Array, slices: jax.Array) -> "IndexedSlices":
-        values = jnp.moveaxis(slices, 0, self.axis)
-        return IndexedSlices(ids, values, self.shape, self.axis)
 
     def _map(self, fn: Callable[[jax.Array], jax.Array]) -> "IndexedSlices":
         """Applies an element-wise function that keeps zeros."""
@@ -228,46 +251,32 @@ def is_sparse(x: object) -> "TypeIs[IndexedSlices]":
     return isinstance(x, IndexedSlices)
 
 
-def from_bags(bags: Bags, shape: tuple[int, ...]) -> IndexedSlices:
-    """Slices by row, from valid ids in bags."""
+def from_bags(bags: Bags, shape: tuple[int, ...], axis: int = 0) -> IndexedSlices:
+    """Slices from valid ids in bags."""
     weights = None if bags.weights is None else bags.weights.ravel()
-    children = _as_keys(bags.ids.ravel(), shape[0]), bags.values, weights
-    return IndexedSlices.tree_unflatten((shape, 0, None, bags.ids.shape[1]), children)
+    children = _as_keys(bags.ids.ravel(), shape[axis]), bags.values, weights
+    return IndexedSlices.tree_unflatten((shape, axis, None, bags.ids.shape[1]), children)
+
+
+def sharded_like(x: IndexedSlices, table: jax.Array) -> IndexedSlices:
+    """The same slices, with the ids split as the table's rows are, and the rest as its columns."""
+    mesh, spec = meshes.mesh_of(table), list(meshes.spec_of(table))
+    if not mesh.explicit_axes:
+        return x
+    axes = spec.pop(x.axis)
+    bags = x._bags(axes, mesh)
+    values = meshes.reshard(bags.values, [axes, *spec], mesh)
+    return from_bags(bags._replace(values=values), x.shape, x.axis)
+
+
+def flattened(x: IndexedSlices, axes: Axes, mesh: AbstractMesh) -> tuple[jax.Array, jax.Array]:
+    """A vector of ids that is split over these explicit axes, and a widened slice for each."""
+    return x._map(widen)._bags(axes, mesh).flat()
 
 
 def as_bags(x: IndexedSlices) -> Bags | None:
     """The widened slices, if several ids share each."""
     return map_values(widen, x)._bags() if x._bag > 1 else None
-
-
-def repeats_of(leaves: Sequence[Leaf]) -> list[Repeats | None]:
-    """On a lone CPU, the repeated ids of each sparse leaf that may have any, found in one go."""
-    tables = {
-        i: x
-        for i, x in enumerate(leaves)
-        if is_sparse(x) and x._keys.size and x._merged != x._keys.shape and cpu.is_lone(x)
-    }
-    ids, sizes = (
-        [x._bags().ids.ravel() for x in tables.values()],
-        [x.shape[x.axis] for x in tables.values()],
-    )
-    found = dict(zip(tables, duplicates.by_hashing(ids, sizes) if tables else (), strict=True))
-    return [found.get(i) for i in range(len(leaves))]
-
-
-def coalesced(x: L, repeats: Repeats | None = None) -> L:
-    """A sparse leaf widened and with its duplicates merged, in any order; a dense one as it is."""
-    if not is_sparse(x):
-        return x
-    if x._merged != x._keys.shape:
-        return cast(L, x._merge(repeats or repeats_of([x])[0]))
-    return map_values(widen, x) if is_half(x) else x
-
-
-def all_coalesced(leaves: Iterable[Leaf]) -> list[Leaf]:
-    """`coalesced` of each leaf. For many tables this is a much shorter program."""
-    leaves = list(leaves)
-    return list(map(coalesced, leaves, repeats_of(leaves)))
 
 
 def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
@@ -295,6 +304,13 @@ def map_values(fn: Callable[[jax.Array], jax.Array], x: L) -> L:
     Unless `fn` is linear, coalesce first.
     """
     return cast(L, x._map(lambda v: fn(widen(v))) if is_sparse(x) else fn(widen(x)))
+
+
+def map_arrays(fn: Callable[[jax.Array], jax.Array], x: IndexedSlices) -> IndexedSlices:
+    """Applies a function of the leading axes, such as a stacking, to the ids and their slices."""
+    ids, slices, weights = jax.tree.map(fn, (x.indices, x._slices, x._weights))
+    static = x.shape, x.axis, None, x._bag
+    return x.tree_unflatten(static, (_as_keys(ids, x.shape[x.axis]), slices, weights))
 
 
 def cast_values(x: IndexedSlices, dtype: np.dtype) -> IndexedSlices:

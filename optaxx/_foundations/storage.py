@@ -118,8 +118,8 @@ def _noise(shape: tuple[int, ...], seed: Seed) -> jax.Array:
     position, whole = jnp.zeros(shape, jnp.uint32), window.table.shape if window else shape
     for axis in range(len(shape)):
         index = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
-        if window and axis == window.axis:
-            index = jax.lax.broadcast_in_dim(window.ids.astype(jnp.uint32), shape, (axis,))
+        if window and axis == window.rows.axis:
+            index = jax.lax.broadcast_in_dim(window.rows.ids.astype(jnp.uint32), shape, (axis,))
         position += index * np.uint32(math.prod(whole[axis + 1 :]) % 2**32)
     # The seed comes last. Added to one axis first, it would be a kernel of its own.
     return _mix(position + _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream)))

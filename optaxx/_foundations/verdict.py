@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optaxx._foundations import notes, rows
+from optaxx._foundations import notes
+from optaxx._foundations.owned import Rows
 from optaxx._foundations.types import Scalar, T, Tree
 
 
@@ -29,9 +30,9 @@ class Verdict(NamedTuple):
         """`new`, or `old` if the step is skipped."""
         return new if self.skip is None or new is old else jnp.where(self.skip, old, new)
 
-    def put(self, table: jax.Array, ids: jax.Array, values: jax.Array, axis: int) -> jax.Array:
-        """`rows.put`, unless the step is skipped. To `keep` a whole table would copy it."""
-        return rows.put(table, self.keep(ids, table.shape[axis]), values, axis)
+    def put(self, table: jax.Array, at: Rows, values: jax.Array) -> jax.Array:
+        """`at.put`, unless the step is skipped. To `keep` a whole table would copy it."""
+        return at.unless(self.skip, table.shape[at.axis]).put(table, values)
 
     def vouch(self, new_state: T, *fields: str) -> T:
         """Notes that these fields were written with `keep` or `put`, and need no undoing."""

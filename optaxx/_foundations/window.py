@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import jax
 
-from optaxx._foundations import cpu, notes, rows
+from optaxx._foundations import cpu, notes
+from optaxx._foundations.owned import Rows
 from optaxx._foundations.types import T, Tree
 
 
@@ -19,18 +20,17 @@ class Window:
     """Some rows of a table of state."""
 
     table: jax.Array
-    ids: jax.Array
-    axis: int
+    rows: Rows
 
     def read(self) -> jax.Array:
-        return rows.take(self.table, self.ids, self.axis)
+        return self.rows.take(self.table)
 
     def read_back(self, written: jax.Array) -> jax.Array:
         """The rows that were just written. An accelerator is better off keeping them."""
         return cpu.on_one_cpu(lambda _: self.read(), lambda rows: rows, written)
 
     def write(self, new_rows: jax.Array) -> "Window":
-        return Window(rows.put(self.table, self.ids, new_rows, self.axis), self.ids, self.axis)
+        return Window(self.rows.put(self.table, new_rows), self.rows)
 
 
 class _Offered(NamedTuple):

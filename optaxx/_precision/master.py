@@ -3,11 +3,11 @@
 import jax
 import optax
 
-from optaxx._foundations import nesting, rows
+from optaxx._foundations import nesting, visits
 from optaxx._foundations.copies import SOURCES, refreshed, wide_copy
 from optaxx._foundations.dtypes import distance, is_half, widen
 from optaxx._foundations.leaves import Leaves, per_weight
-from optaxx._foundations.slices import Leaf, coalesced, is_sparse, map_values, with_values
+from optaxx._foundations.slices import Leaf, is_sparse, map_values
 from optaxx._foundations.states import MasterState
 from optaxx._foundations.transform import as_inner, transformation
 from optaxx._foundations.types import Tree
@@ -95,9 +95,10 @@ def _follow(
         current = refreshed(master, weight)
         master = verdict.keep(current + step, current).astype(master.dtype)
         return distance(master, weight), master
-    step = coalesced(step)
-    ids, axis = step.indices, step.axis
-    weight = rows.take(weight, ids, axis)
-    moved = refreshed(rows.take(master, ids, axis), weight) + step.values
-    master = verdict.put(master, ids, moved, axis)
-    return with_values(step, distance(rows.take(master, ids, axis), weight)), master
+
+    def on_rows(block: visits.Block, master: jax.Array) -> tuple[jax.Array, jax.Array]:
+        at, old = block.rows, block.rows.take(weight)
+        master = verdict.put(master, at, refreshed(at.take(master), old) + block.values)
+        return distance(at.take(master), old), master
+
+    return visits.visit(on_rows, step, master, master)

@@ -5,7 +5,8 @@ import optax
 
 from optaxx._foundations import measured, nesting, norms, storage
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.slices import all_coalesced, scaled, zeroed_if
+from optaxx._foundations.merging import all_coalesced
+from optaxx._foundations.slices import scaled, zeroed_if
 from optaxx._foundations.states import SkipState
 from optaxx._foundations.transform import Inner, as_inner, transformation
 from optaxx._foundations.types import Scalar, Tree

@@ -8,7 +8,8 @@ from optaxx._foundations import checks, masks, measured, norms
 from optaxx._foundations.dtypes import like, root, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import Leaf, all_coalesced, coalesced, is_sparse, map_values, scaled
+from optaxx._foundations.merging import all_coalesced, coalesced
+from optaxx._foundations.slices import Leaf, is_sparse, map_values, scaled
 from optaxx._foundations.states import ClipState
 from optaxx._foundations.transform import transformation
 from optaxx._foundations.types import Scalar, Tree

@@ -13,21 +13,20 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import norms, rows, storage, window
+from optaxx._foundations import norms, rows, storage, visits, window
 from optaxx._foundations.dtypes import abs_square, root, shape_of, widen
 from optaxx._foundations.duplicates import Repeats
 from optaxx._foundations.leaves import Leaves, per_weight
+from optaxx._foundations.merging import repeats_of
+from optaxx._foundations.owned import Rows
 from optaxx._foundations.slices import (
     IndexedSlices,
     Leaf,
     as_bags,
-    coalesced,
     dense,
     from_bags,
     is_sparse,
     map_values,
-    repeats_of,
-    with_values,
     zeroed_if,
 )
 from optaxx._foundations.transform import Transformation, transformation
@@ -149,7 +148,7 @@ class _Rule(NamedTuple):
                 new = self._add_rows(slot, kept_as.decode(x), g)
             else:
                 new = self._advance(
-                    i, k, x, gradient if x.ndim == gradient.ndim else _rms(gradient, x)
+                    i, k, x, gradient if x.ndim == gradient.ndim else _rms(gradient, x), home
                 )
             if home:
                 homes[k] = home = home.write(new)
@@ -161,28 +160,30 @@ class _Rule(NamedTuple):
         self, i: int, g: IndexedSlices, stored: list[jax.Array], repeats: Repeats | None
     ) -> tuple[IndexedSlices, list[jax.Array]]:
         """Steps the touched rows of a rule that rests."""
-        bags = as_bags(g)
-        if bags and repeats and all(x.ndim < g.ndim for x in stored):
+        if repeats and (bags := as_bags(g)) and all(x.ndim < g.ndim for x in stored):
             # Each row's direction is its gradient times one number, so the bags stay bags.
             ids, placed = repeats[0], bags.renumbered(repeats)
             rms = root(placed.mean_squares(len(ids)))
-            before, after, tables = self._write_rows(i, stored, ids, 0, rms)
+            before, after, tables = self._write_rows(i, stored, Rows(ids, 0), rms)
             # Where slices cancel exactly, each times 1/eps would wipe out the weights' digits.
             factors = jnp.where(rms == 0, 0, self._direction(jnp.ones_like(rms), before, after))
             factors = rows.take(factors, placed.ids)
             weights = factors if bags.weights is None else factors * bags.weights
             return from_bags(bags._replace(weights=weights), g.shape), tables
-        g = coalesced(g, repeats)
-        before, after, tables = self._write_rows(i, stored, g.indices, g.axis, g.values)
-        return with_values(g, self._direction(g.values, before, after)), tables
+
+        def step(block: visits.Block, tables: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+            before, after, tables = self._write_rows(i, tables, *block)
+            return self._direction(block.values, before, after), tables
+
+        return visits.visit(step, g, stored[0], stored, repeats)
 
     def _write_rows(
-        self, i: int, stored: list[jax.Array], ids: jax.Array, axis: int, g: jax.Array
+        self, i: int, stored: list[jax.Array], at: Rows, g: jax.Array
     ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
         """Each slot's old rows, its new rows, and its table with those."""
         before, after, tables = [], [], []
         for k, table in enumerate(stored):
-            home = Window(table, ids, axis)
+            home = Window(table, at)
             before.append(old := home.read())
             new = self._advance(i, k, old, g if old.ndim == g.ndim else _rms(g, old), home)
             home = home.write(new)
@@ -191,7 +192,7 @@ class _Rule(NamedTuple):
         return before, after, tables
 
     def _advance(
-        self, i: int, k: int, stored: jax.Array, g: jax.Array, rows_of: Window | None = None
+        self, i: int, k: int, stored: jax.Array, g: jax.Array, rows_of: Window | None
     ) -> jax.Array:
         kept_as = storage.of(stored.dtype)
         new = self.slots[k].advance(kept_as.decode(stored), g)

@@ -10,7 +10,8 @@ from optaxx._foundations import checks, cpu, masks, norms
 from optaxx._foundations.dtypes import root
 from optaxx._foundations.leaves import Leaves, by_path, entries
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import Leaf, coalesced, is_sparse, scaled
+from optaxx._foundations.merging import coalesced
+from optaxx._foundations.slices import Leaf, is_sparse, scaled
 from optaxx._foundations.states import TrustRatioState
 from optaxx._foundations.transform import transformation
 from optaxx._foundations.types import Scalar, Tree

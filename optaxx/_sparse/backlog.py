@@ -40,7 +40,7 @@ def advance(
 
 def settle(ring: jax.Array, since: jax.Array, w: jax.Array, v: jax.Array) -> Pair:
     """The change owed to rows that were current after `since` steps, and their velocity."""
-    matrix = rows.take(ring.reshape(RING, 4).astype(v.dtype), rows.replicate(since % RING))
+    matrix = rows.take(ring.reshape(RING, 4).astype(v.dtype), since % RING)
     a, b, c, d = (x.reshape(-1, *[1] * (w.ndim - 1)) for x in matrix.T)
     w = finite_part(w)
     return a * w + b * v, c * w + d * v

@@ -1,15 +1,16 @@
 """Bringing rows up to date under deferred momentum."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optaxx._foundations import nesting, paths, rows, states
+from optaxx._foundations import meshes, nesting, paths, rows, states, visits
 from optaxx._foundations.copies import refreshed
 from optaxx._foundations.dtypes import widen
+from optaxx._foundations.slices import IndexedSlices
 from optaxx._sparse import backlog
 
 Params = TypeVar("Params")
@@ -59,15 +60,11 @@ def catch_up(
             return state
         trace, since, count = (paths.named(state.trace), dict(state.since), state.rate_state.count)
         for name in since if indices is None else since.keys() & indices.keys():
-            ids = None if indices is None else _unique(indices[name], len(since[name]))
-            w, v, last = (_take(x[name], ids) for x in (weights, trace, since))
-            w = refreshed(_take(masters[name], ids), w) if name in masters else widen(w)
-            owed, v = backlog.settle(state.ring, last, w, v)
-            weights[name] = _put(weights[name], ids, w + owed)
-            if name in masters:
-                masters[name] = _put(masters[name], ids, w + owed)
-            trace[name] = _put(trace[name], ids, v)
-            since[name] = _put(since[name], ids, backlog.stamp(last, count))
+            tables = _Tables(weights[name], masters.get(name), trace[name], since[name])
+            tables = _settle(tables, state.ring, count, None if indices is None else indices[name])
+            weights[name], master, trace[name], since[name] = tables
+            if master is not None:
+                masters[name] = master
         return state._replace(
             trace=paths.updated(state.trace, trace),
             since=since,
@@ -83,16 +80,32 @@ def catch_up(
     return paths.updated(params, weights), opt_state
 
 
-def _unique(indices: ArrayLike, size: int) -> jax.Array:
-    ids = rows.replicate(jnp.asarray(indices)).ravel()
+class _Tables(NamedTuple):
+    weight: jax.Array
+    master: jax.Array | None
+    trace: jax.Array
+    since: jax.Array
+
+
+def _settle(
+    tables: _Tables, ring: jax.Array, count: jax.Array, indices: ArrayLike | None
+) -> _Tables:
+    def settled(old: _Tables) -> _Tables:
+        w = widen(old.weight) if old.master is None else refreshed(old.master, old.weight)
+        owed, v = backlog.settle(ring, old.since, w, old.trace)
+        master = None if old.master is None else w + owed
+        return _Tables(w + owed, master, v, backlog.stamp(old.since, count))
+
+    def on_rows(block: visits.Block, tables: _Tables) -> tuple[jax.Array, _Tables]:
+        new = settled(jax.tree.map(block.rows.take, tables))
+        return block.values, jax.tree.map(block.rows.put, tables, new)
+
+    if indices is None:
+        return jax.tree.map(lambda x, new: new.astype(x.dtype), tables, settled(tables))
+    ids, size = jnp.asarray(indices), len(tables.since)
     # A lookup counts negative ids from the end, and a row too many does no harm.
     ids = jnp.where(ids < 0, ids.astype(jnp.int32) + size, rows.valid_ids(ids, size))
-    return rows.unique(rows.valid_ids(ids, size), size)
-
-
-def _take(table: jax.Array, ids: jax.Array | None) -> jax.Array:
-    return table if ids is None else rows.take(table, ids)
-
-
-def _put(table: jax.Array, ids: jax.Array | None, values: jax.Array) -> jax.Array:
-    return values.astype(table.dtype) if ids is None else rows.put(table, ids, values)
+    if copies := tuple(meshes.varying(ids) - meshes.varying(tables.since)):
+        ids = jax.lax.all_gather(ids, copies, to="invarying")  # So that the copies stay equal.
+    listed = IndexedSlices(ids, jnp.zeros_like(ids, jnp.float32), (size,))
+    return visits.visit(on_rows, listed, tables.since, tables)[1]

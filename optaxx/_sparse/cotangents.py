@@ -12,9 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from optaxx._foundations import rows
-from optaxx._foundations.slices import IndexedSlices, cast_values, coalesced, without_ids
-from optaxx._sparse import scatters
+from optaxx._foundations import meshes, rows
+from optaxx._foundations.merging import coalesced
+from optaxx._foundations.slices import (
+    IndexedSlices,
+    cast_values,
+    map_arrays,
+    sharded_like,
+    without_ids,
+)
+from optaxx._foundations.types import Shape
+from optaxx._sparse import collectives, scatters
 from optaxx._sparse.nodes import KEEPS_VALUES, Node, NotSparseError
 
 Terms = list[IndexedSlices]
@@ -28,22 +36,24 @@ _CAUSES = {
     "reshape": "it is reshaped before the lookup",
     "squeeze": "it is given a new axis before the lookup",
     "reduce_sum": "it is broadcast, or is mapped over together with its ids",
-    "shard_map": "it is used inside shard_map",
+    "all_to_all": "its shards are exchanged before the lookup",
+    "ppermute": "its shards are exchanged before the lookup",
 }
 
 
 def as_slices(gradient: Node) -> IndexedSlices:
     """The gradient as slices. Raises `NotSparseError` rather than lose any part of it."""
     shape, dtype = gradient.shape, gradient.value.dtype
-    if shape[0] == 1:  # Layers broadcast a lone row rather than look it up.
-        try:
-            return _total(terms(gradient), gradient)
-        except NotSparseError:
-            return IndexedSlices([0], gradient.value, shape)
     last_cast = gradient.primitive == "convert_element_type"
-    return cast_values(
-        _total(terms(gradient.operands[0] if last_cast else gradient), gradient), dtype
-    )
+    try:
+        parts = terms(gradient.operands[0] if last_cast else gradient)
+        total = cast_values(_total(parts, gradient), dtype)
+    except NotSparseError:
+        if shape[0] > 1:
+            raise
+        # Layers broadcast a lone row rather than look it up.
+        return IndexedSlices([0], gradient.value, shape)
+    return sharded_like(total, gradient.value)
 
 
 def terms(node: Node) -> Terms:
@@ -55,7 +65,7 @@ def terms(node: Node) -> Terms:
     if isinstance(node.added, NotSparseError):
         raise node.added
     if node.added is not None:
-        return [*terms(node.operands[0]), *node.added]
+        return [*(x for start in node.operands for x in terms(start)), *node.added]
     if node.primitive in KEEPS_VALUES:
         return terms(node.operands[0])
     if node.eqn and node.primitive in _RULES:
@@ -100,7 +110,7 @@ def _overwrite(node: Node, eqn: JaxprEqn) -> Terms:
     covered = scatters.slices_of(
         eqn, [ones if x is update else x for x in node.operands], node.shape
     )
-    parts = terms(before)
+    parts, covered = _gathered(terms(before)), *_gathered([covered])
     if not update.is_zero() or any(x.axis != written.axis for x in parts):
         raise NotSparseError("part of it is overwritten in a way that optaxx cannot follow")
 
@@ -172,7 +182,7 @@ def _pad(node: Node, eqn: JaxprEqn) -> Terms:
     if not node.operands[1].is_zero():
         raise NotSparseError(_WHOLE)
     try:
-        parts = terms(source)
+        parts = _gathered(terms(source))
     except NotSparseError:  # The slice is used whole: these are constant rows, or columns.
         cut = [d for d, n in enumerate(source.shape[:2]) if n < node.shape[d]]
         if not cut:
@@ -197,13 +207,7 @@ def _part(node: Node, eqn: JaxprEqn) -> Terms:
         raise NotSparseError("it is interleaved with something else before the lookup")
     else:
         starts = list(eqn.params["start_indices"])
-    spans = [slice(start, start + n) for start, n in zip(starts, node.shape, strict=True)]
-
-    def cut(x: IndexedSlices) -> IndexedSlices:
-        values = _slices(x)[(slice(None), *spans[: x.axis], *spans[x.axis + 1 :])]
-        return _like(x, x.indices.ravel() - starts[x.axis], values, node.shape)
-
-    return [cut(x) for x in terms(node.operands[0])]
+    return [_cut(x, starts, node.shape) for x in _gathered(terms(node.operands[0]))]
 
 
 def _transpose(node: Node, eqn: JaxprEqn) -> Terms:
@@ -216,6 +220,35 @@ def _transpose(node: Node, eqn: JaxprEqn) -> Terms:
         )
         for x in parts
     ]
+
+
+def _sum_over_devices(node: Node, eqn: JaxprEqn) -> Terms:
+    """The transpose of using a replicated table with each device's own ids."""
+    if eqn.params.get("axis_index_groups"):
+        raise NotSparseError("it is summed over groups of devices")
+    return [collectives.summed(x, eqn.params["axes"]) for x in terms(node.operands[node.output])]
+
+
+def _sum_and_split(node: Node, eqn: JaxprEqn) -> Terms:
+    """The transpose of gathering a sharded table before the lookup."""
+    axes, dim = eqn.params["axis_name"], eqn.params["scatter_dimension"]
+    if eqn.params["axis_index_groups"] or not eqn.params["tiled"]:
+        raise NotSparseError("it is gathered by groups of devices, or along a new axis")
+    starts = [jax.lax.axis_index(axes) * n if d == dim else 0 for d, n in enumerate(node.shape)]
+    return [_cut(collectives.summed(x, axes), starts, node.shape) for x in terms(node.operands[0])]
+
+
+def _cut(x: IndexedSlices, starts: Sequence[int | jax.Array], shape: Shape) -> IndexedSlices:
+    """The part of `x` that has this corner and shape."""
+    values, others = _slices(x), [d for d in range(x.ndim) if d != x.axis]
+    for place, d in enumerate(others, 1):
+        values = jax.lax.dynamic_slice_in_dim(values, starts[d], shape[d], place)
+    return _like(x, x.indices.ravel() - starts[x.axis], values, shape)
+
+
+def _gathered(parts: Terms) -> Terms:
+    """With no explicit mesh axis in their types, which most operations would need to be told of."""
+    return [map_arrays(meshes.replicate, x) for x in parts]
 
 
 def _slices(x: IndexedSlices) -> jax.Array:
@@ -244,6 +277,9 @@ _RULES: dict[str, Callable[[Node, JaxprEqn], Terms]] = {
     "convert_element_type": _cast,
     "reduce_precision": _cast,
     "pad": _pad,
+    "psum": _sum_over_devices,
+    "psum_invariant": _sum_over_devices,
+    "reduce_scatter": _sum_and_split,
     "slice": _part,
     "split": _part,
     "transpose": _transpose,

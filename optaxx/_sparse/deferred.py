@@ -1,14 +1,16 @@
 """Exact momentum at the cost of a batch."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, rows
+from optaxx._foundations import checks, meshes, rows, visits
 from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import finite_part, like, wide_dtype, widen
 from optaxx._foundations.leaves import Leaves, addable, by_path, entries, zeros
-from optaxx._foundations.slices import IndexedSlices, coalesced, dense, is_sparse, with_values
+from optaxx._foundations.slices import IndexedSlices, dense, is_sparse
 from optaxx._foundations.states import DeferredState, LearningRateState
 from optaxx._foundations.transform import transformation
 from optaxx._foundations.types import Scalar, Tree
@@ -88,6 +90,17 @@ def deferred_momentum(
             change, v = step(widen(w) + owed, v, g)
             return owed + change, v
 
+        def step_rows(
+            w: jax.Array, block: visits.Block, carry: tuple[jax.Array, ...]
+        ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+            (at, g), (v, since, stale) = block, carry
+            last = at.take(since)
+            change, new = late_step(last, weight_rows(w, at), at.take(v), g)
+            used = g.any(axis=tuple(range(1, g.ndim)))
+            stale += _total(used & (last != before))
+            since = verdict.put(since, at, backlog.stamp(last, count))
+            return change, (verdict.put(v, at, new), since, stale)
+
         out, since = [], entries(state.since)
         stale, settled = jnp.zeros((), jnp.int32), count
         for i, (name, g, w, v) in enumerate(zip(grads.names, grads, weights, trace, strict=True)):
@@ -97,15 +110,10 @@ def deferred_momentum(
             elif is_sparse(g) and g.axis == 0:
                 ids, settled = backlog.due(before, g.shape[0]), state.settled_at
                 blank = jnp.zeros((len(ids), *g.shape[1:]), g.dtype)
-                g = coalesced(g + IndexedSlices(ids, blank, g.shape))
-                ids = g.indices
-                last, v_rows = rows.take(since[name], ids), rows.take(v, ids)
-                change, new = late_step(last, weight_rows(w, ids, 0), v_rows, g.values)
-                change = with_values(g, change)
-                used = g.values.reshape(len(ids), -1).any(axis=1)
-                stale += jnp.sum(used & (last != before), dtype=jnp.int32)
-                trace[i] = verdict.put(v, ids, new, 0)
-                since[name] = verdict.put(since[name], ids, backlog.stamp(last, count), 0)
+                on_rows = functools.partial(step_rows, w)
+                change, (trace[i], since[name], stale) = visits.visit(
+                    on_rows, g + IndexedSlices(ids, blank, g.shape), v, (v, since[name], stale)
+                )
             else:
                 change, new = late_step(since[name], w, v, dense(g, v))
                 trace[i] = verdict.keep(new.astype(v.dtype), v)
@@ -115,8 +123,8 @@ def deferred_momentum(
             # A gradient of `None` means no step. Rows that are behind cannot be spared it.
             current = since[name] == before
             since[name] = verdict.keep(jnp.where(current, count, since[name]), since[name])
-            stale += jnp.sum(~current, dtype=jnp.int32)
-            settled = jnp.where(current.all(), settled, state.settled_at)
+            behind = _total(~current)
+            stale, settled = stale + behind, jnp.where(behind == 0, settled, state.settled_at)
         new_state = DeferredState(
             rate_state=LearningRateState(count, jnp.array(rate, jnp.float32)),
             trace=grads.replace(trace, state.trace),
@@ -128,3 +136,9 @@ def deferred_momentum(
         return addable(grads.replace(out)), verdict.vouch(new_state, "trace", "since")
 
     return transformation(init, update)
+
+
+def _total(flags: jax.Array) -> jax.Array:
+    """How many are true. Inside `shard_map`, that is on all the devices that differ."""
+    total = jnp.sum(flags, dtype=jnp.int32)
+    return jax.lax.psum(total, tuple(axes)) if (axes := meshes.varying(total)) else total

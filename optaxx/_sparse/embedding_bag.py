@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, rows
+from optaxx._foundations import checks, exchange, meshes, rows
 from optaxx._foundations.dtypes import is_float, wide_dtype
+from optaxx._foundations.owned import Split
 
 _UNROLL = 10  # XLA fuses this many lookups into one pass over the result.
 
@@ -57,25 +58,34 @@ def embedding_bag(
             raise ValueError(
                 f"weights must have the shape of ids, {ids.shape}, got {weights.shape}."
             )
-        weights = jnp.moveaxis(jnp.where(real, weights, 0), -1, 0)
+        weights = jnp.where(real, weights, 0)
     if not ids.size:
         return jnp.zeros((*ids.shape[:-1], table.shape[1]), table.dtype)
+    if (split := Split.of(table, 0)) and split.axes:
+        found = exchange.look_up(table, ids, split).astype(dtype)
+        total = (found if weights is None else found * weights[..., None]).sum(-2)
+    else:
+        total = _sum_by_column(table, ids, weights)
+    if mode == "mean":
+        total /= jnp.maximum(real.sum(-1, keepdims=True), 1).astype(dtype)
+    return total.astype(table.dtype)
+
+
+def _sum_by_column(table: jax.Array, ids: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """Looks up one id of every bag at a time."""
+    # Inside `shard_map`, the table's gradient is then summed over devices once, after the loop.
+    table = jax.lax.pcast(table, tuple(meshes.varying(ids) - meshes.varying(table)), to="varying")
 
     # The weights' gradient needs the rows again. It looks them up again rather than keep them.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def term(ids: jax.Array, weights: jax.Array | None) -> jax.Array:
-        found = rows.look_up(table, ids).astype(dtype)
+        found = rows.look_up(table, ids).astype(wide_dtype(table))
         return found if weights is None else found * weights[..., None]
 
-    total = jnp.zeros_like(term(ids[..., 0], None if weights is None else weights[0]))
+    columns = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), (ids, weights))
+    zeros = jnp.zeros_like(term(*jax.tree.map(lambda x: x[0], columns)))
+    unroll = _UNROLL if weights is None else 1  # The weights' gradients would each need a buffer.
     total, _ = jax.lax.scan(
-        lambda total, column: (total + term(*column), None),
-        total,
-        (jnp.moveaxis(ids, -1, 0), weights),
-        unroll=_UNROLL
-        if weights is None
-        else 1,  # The weights' gradients would each need a buffer.
+        lambda total, x: (total + term(*x), None), zeros, columns, unroll=unroll
     )
-    if mode == "mean":
-        total /= jnp.maximum(real.sum(-1, keepdims=True), 1).astype(dtype)
-    return total.astype(table.dtype)
+    return total

@@ -4,28 +4,22 @@ import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, nesting, notes, ownership, paths, storage, window
+from optaxx._foundations import checks, nesting, notes, ownership, paths, storage, visits, window
 from optaxx._foundations.copies import weight_rows
-from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, widen
+from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, wide_dtype, widen
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.slices import (
-    IndexedSlices,
-    Leaf,
-    all_coalesced,
-    is_sparse,
-    map_values,
-    with_values,
-    without_ids,
-)
+from optaxx._foundations.merging import all_coalesced, repeats_of
+from optaxx._foundations.slices import IndexedSlices, is_sparse, map_values, without_ids
 from optaxx._foundations.states import LazyState
 from optaxx._foundations.traits import Does
 from optaxx._foundations.transform import Inner, as_inner, transformation
 from optaxx._foundations.types import Tree
 from optaxx._foundations.verdict import Verdict
 from optaxx._foundations.window import Window
-from optaxx._sparse import row_means
+from optaxx._sparse import across_rows
 
 
 def lazy(
@@ -72,90 +66,167 @@ def lazy(
     def update(
         updates: Tree, state: LazyState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LazyState]:
-        grads, verdict = Leaves(updates, params), Verdict.of(state)
-        merged = _merged(grads, state, skip_zero_rows=skip_zero_rows)
-        tables = {i: g for i, g in enumerate(merged) if is_sparse(g)}
-        old, structure = jax.tree.flatten(state.inner_state)
-        windows = _windows(checked, state.inner_state, grads, params, tables)
+        grads = Leaves(updates, params)
+        leaves = list(grads)
+        if skip_zero_rows:
+            leaves = [_without_zero_rows(g) if is_sparse(g) else g for g in all_coalesced(leaves)]
+        tables = {i: g for i, g in enumerate(leaves) if is_sparse(g)}
+        step = _Step(checked, grads, tables, state, params, extra)
+        independent = step.has_independent_rows()
 
+        # A table that is split by row takes its step in rounds. Here it only keeps its place.
+        guides = {i: step.guide(i) for i in tables}
+        later = {
+            i: (g, guide)
+            for i, g in tables.items()
+            if independent and (guide := guides[i]) is not None and visits.is_split(g, guide)
+        }
+        repeats = dict(zip(tables, repeats_of(list(tables.values())), strict=True))
+        visited = {
+            i: visits.at_once(_no_rows(g), None)
+            if i in later
+            else visits.at_once(g, guides[i], repeats[i])
+            for i, g in tables.items()
+        }
+        blocks = {i: block for i, (block, _) in visited.items()}
+        out, new = step(blocks, {})
+        steps = Leaves(out)
+        values = {
+            i: visited[i][1](x) if i in tables else map_values(widen, x)
+            for i, x in enumerate(steps.arrays())
+        }
+
+        def on_round(
+            some: list[visits.Block], arrays: dict[int, jax.Array]
+        ) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+            out, new = step(blocks | dict(zip(later, some, strict=True)), arrays)
+            return [Leaves(out).arrays()[i] for i in later], {j: new[j] for j in arrays}
+
+        if later:
+            arrays = {j: step.old[j] for j, (i, _) in step.homes.items() if i in later}
+            slices, arrays = visits.in_rounds(on_round, list(later.values()), arrays)
+            values |= dict(zip(later, slices, strict=True))
+            new = [arrays.get(j, x) for j, x in enumerate(new)]
+        new_state = LazyState(step.structure.unflatten(new))
+        return steps.replace(values.values()), Verdict.of(state).vouch(new_state, "inner_state")
+
+    return transformation(init, update)
+
+
+class _Step:
+    """One update of the inner transformation, on whichever rows of the tables it is given.
+
+    A weight is known by its place `i` in `grads`, and an array of the state by its place `j`.
+    """
+
+    def __init__(
+        self,
+        inner: Inner,
+        grads: Leaves,
+        tables: dict[int, IndexedSlices],
+        state: LazyState,
+        params: Tree,
+        extra: dict[str, object],
+    ) -> None:
+        self._inner, self._grads, self._tables = inner, grads, tables
+        self._params, self._extra, self._verdict = params, extra, Verdict.of(state)
+        self._weights = [] if params is None else grads.weights("lazy")
         # Our rules widen for themselves, and take half-precision norms faster.
         ours = all(nesting.within(state.inner_state, notes.is_ours))
-        values = [g.values if is_sparse(g) else g if ours else widen(g) for g in merged]
-        weights = [] if params is None else list(grads.weights("lazy"))
-        for i, g in tables.items() if weights else ():
-            weights[i] = weight_rows(weights[i], g.indices, g.axis)
-        arrays = [windows[j].read() if j in windows else x for j, x in enumerate(old)]
+        self._values = [g if ours or is_sparse(g) else widen(g) for g in grads]
+        self.old, self.structure = jax.tree.flatten(state.inner_state)
+        self.homes = _homes(inner, state.inner_state, grads, params, tables)
 
-        def run(values: Sequence[Tree], weights: Sequence[Tree], state: Tree) -> tuple[Tree, Tree]:
-            seen = None if params is None else grads.replace(weights, params)
-            return checked.update(grads.replace(values), state, seen, **extra)
+    def guide(self, i: int) -> jax.Array | None:
+        """An array whose rows are where those of a table's state are."""
+        arrays = [self.old[j] for j, (owner, _) in self.homes.items() if owner == i]
+        return max(arrays or self._weights[i : i + 1], key=jnp.size, default=None)
 
-        table_axes = {i: g.axis for i, g in tables.items()}
-        row_means.refuse(
-            lambda values, weights, arrays: run(values, weights, structure.unflatten(arrays)),
-            [values, weights, arrays],
-            [table_axes, table_axes if weights else {}, {j: w.axis for j, w in windows.items()}],
+    def has_independent_rows(self) -> bool:
+        """Whether each row's step depends on that row alone. Raises on a mean over rows."""
+        axes = {i: g.axis for i, g in self._tables.items()}
+        values = [
+            jax.ShapeDtypeStruct(g.shape, wide_dtype(g)) if is_sparse(g) else g
+            for g in self._values
+        ]
+        return across_rows.examine(
+            lambda values, weights, old: self._run(values, weights, self.structure.unflatten(old)),
+            [values, self._weights, self.old],
+            [axes, axes if self._weights else {}, {j: axis for j, (_, axis) in self.homes.items()}],
         )
+
+    def __call__(
+        self, blocks: dict[int, visits.Block], written: dict[int, jax.Array]
+    ) -> tuple[Tree, list[jax.Array]]:
+        """The updates and the arrays of the new state. `written` holds those of earlier rounds."""
+        structure, verdict = self.structure, self._verdict
+        old: list[jax.Array] = list((dict(enumerate(self.old)) | written).values())
+        windows = {
+            j: Window(old[j], blocks[i].rows.along(axis)) for j, (i, axis) in self.homes.items()
+        }
+        values = [blocks[i].values if i in blocks else g for i, g in enumerate(self._values)]
+        weights = [
+            weight_rows(w, blocks[i].rows) if i in blocks else w
+            for i, w in enumerate(self._weights)
+        ]
+        arrays = [windows[j].read() if j in windows else x for j, x in enumerate(old)]
         before = structure.unflatten(arrays)
         mirror = structure.unflatten(windows.get(j, x) for j, x in enumerate(arrays))
-        out, after = run(values, weights, window.offer(verdict.tell(before), mirror))
+        out, after = self._run(values, weights, window.offer(verdict.tell(before), mirror))
 
-        written = structure.flatten_up_to(window.reported(after))
+        reported = structure.flatten_up_to(window.reported(after))
         new = structure.flatten_up_to(verdict.undo(after, before))
         for j, x in enumerate(new):
-            if isinstance(home := written[j], Window):
+            if isinstance(home := reported[j], Window):
                 new[j] = home.table
             elif j in windows:
                 new[j] = windows[j].write(x).table
             elif is_half(old[j]):
                 new[j] = x.astype(old[j].dtype)
-        steps = Leaves(out)
-        out = steps.replace(
-            with_values(tables[i], widen(x)) if i in tables else map_values(widen, x)
-            for i, x in enumerate(steps)
-        )
-        return out, verdict.vouch(LazyState(structure.unflatten(new)), "inner_state")
+        return out, new
 
-    return transformation(init, update)
+    def _run(
+        self, values: Sequence[Tree], weights: Sequence[Tree], state: Tree
+    ) -> tuple[Tree, Tree]:
+        seen = None if self._params is None else self._grads.replace(weights, self._params)
+        return self._inner.update(self._grads.replace(values), state, seen, **self._extra)
 
 
-def _merged(grads: Leaves, state: LazyState, *, skip_zero_rows: bool) -> list[Leaf]:
-    """The gradients, in which each row that takes a step is listed once."""
-    merged = list(grads)
-    if skip_zero_rows:
-        merged = [_without_zero_rows(g) if is_sparse(g) else g for g in all_coalesced(merged)]
-    if any(map(is_half, jax.tree.leaves(state))):
-        # Stochastic rounding goes by a row's place in the block, so that must not vary.
-        merged = [g.coalesce() if is_sparse(g) else g for g in merged]
-    return all_coalesced(merged)
+def _no_rows(g: IndexedSlices) -> IndexedSlices:
+    return IndexedSlices(
+        [-1], jnp.zeros((*g.shape[: g.axis], 1, *g.shape[g.axis + 1 :]), g.dtype), g.shape, g.axis
+    )
 
 
 def _without_zero_rows(g: IndexedSlices) -> IndexedSlices:
     return without_ids(g, ~g.values.any([d for d in range(g.ndim) if d != g.axis]))
 
 
-def _windows(
+def _homes(
     inner: Inner, state: Tree, grads: Leaves, params: Tree, tables: dict[int, IndexedSlices]
-) -> dict[int, Window]:
-    """The touched rows of each array of `state` that belongs to a table, by its place."""
+) -> dict[int, tuple[int, int]]:
+    """For each array of `state` that belongs to a table, that table and the axis of its rows."""
     if not tables:
         return {}
     shapes = (jax.ShapeDtypeStruct(shape_of(g), dtype_of(g)) for g in grads)
     weights = Leaves(grads.replace(shapes) if params is None else params)
-    places = {weights.names.index(grads.names[i]): g for i, g in tables.items()}
-    owners = ownership.owners(state, inner.init, weights, {i: g.axis for i, g in places.items()})
+    places = {weights.names.index(grads.names[i]): i for i in tables}
+    owners = ownership.owners(
+        state, inner.init, weights, {k: tables[i].axis for k, i in places.items()}
+    )
     whole = nesting.within(state, _needs_whole_table)
-    windows = {}
+    homes = {}
     for j, (owner, x) in enumerate(zip(owners, jax.tree.leaves(state), strict=True)):
         match owner:
             case None | ownership.Owner(int(), None):
                 continue  # It is shared by all the rows, as a count or a trust ratio is.
             case ownership.Owner(int(weight), int(axis)):
-                if (g := places.get(weight)) is None:
+                if weight not in places:
                     continue
+                g = tables[places[weight]]
                 like_table = (x.shape, axis) == (g.shape, g.axis)
                 if not whole[j] and (like_table or math.prod(x.shape) == x.shape[axis]):
-                    windows[j] = Window(x, g.indices, axis)
+                    homes[j] = places[weight], axis
                     continue
         raise ValueError(
             f"lazy cannot slice the state {list(paths.named(state))[j]!r} of shape {x.shape} by "
@@ -163,7 +234,7 @@ def _windows(
             "another. Give the table an element-wise rule, with param_groups if the other leaves "
             "need this one."
         )
-    return windows
+    return homes
 
 
 def _needs_whole_table(node: Tree) -> bool:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from optaxx._foundations import rows
+from optaxx._foundations import meshes
 from optaxx._foundations.slices import IndexedSlices
 
-KEEPS_VALUES = {"copy", "name", "reshard", "sharding_constraint"}
+KEEPS_VALUES = {"copy", "name", "pvary", "reshard", "sharding_constraint"}
 
 
 class NotSparseError(Exception):
@@ -27,7 +27,7 @@ class Node:
     eqn: JaxprEqn | None = None
     operands: Sequence["Node"] = ()
     output: int = 0  # Which of the equation's results it is.
-    # For a sum that a `scan` carries: what the loop added to `operands[0]`, or why not slices.
+    # For a result of `scan` or `shard_map`: what that added to the operands, or why not slices.
     added: Sequence[IndexedSlices] | NotSparseError | None = None
 
     @property
@@ -40,7 +40,23 @@ class Node:
 
     def replicated(self) -> jax.Array:
         """The value, with no explicit mesh axis in its type."""
-        return rows.replicate(jnp.asarray(self.value))
+        return meshes.replicate(jnp.asarray(self.value))
+
+    def typed(self) -> jax.Array:
+        """The value, with the explicit mesh axes that it had before a lookup hid them.
+
+        JAX runs a lookup that has an `out_sharding` with automatic axes.
+        """
+        x, here = jnp.asarray(self.value), jax.sharding.get_abstract_mesh()
+        if not jax.typeof(x).sharding.mesh.are_all_axes_auto or here.are_all_axes_auto:
+            return x
+        todo = [self]
+        for node in todo:
+            if (mesh := jax.typeof(node.value).sharding.mesh).explicit_axes:
+                return meshes.reshard(x, meshes.spec_of(node.value), mesh)
+            kept = (y for y in node.operands if y.shape and y.shape == self.shape[: len(y.shape)])
+            todo += [y for y in kept if y not in todo]
+        return meshes.replicate(x)
 
     def is_zero(self) -> bool:
         """Whether it is known to be all zeros."""

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from optaxx._foundations import accelerators
+from optaxx._foundations import accelerators, meshes
 from optaxx._foundations.dtypes import is_float, shape_of
 from optaxx._foundations.slices import IndexedSlices
 from optaxx._foundations.types import Shape
-from optaxx._sparse import cotangents, scatters
+from optaxx._sparse import collectives, cotangents, scatters
 from optaxx._sparse.nodes import Node, NotSparseError
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
@@ -37,8 +37,10 @@ def evaluate(
         with eqn.ctx.manager:
             if touches and name in _CALLS:
                 results = _call(eqn, operands, shapes)
-            elif touches and name == "scan" and not eqn.effects:
+            elif touches and name == "scan" and not _has_side_effects(eqn):
                 results = _scan(eqn, operands, shapes)
+            elif touches and name == "shard_map" and not _has_side_effects(eqn):
+                results = _shard_map(eqn, operands, shapes)
             elif name == "gather" and operands[0].shape in shapes:
                 results = [Node(_look_up(eqn, *operands), eqn, operands)]
             else:
@@ -63,6 +65,45 @@ def _call(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> lis
         for i, value in zip(held, values, strict=True):
             operands[i] = Node(value)
     return evaluate(*_parts(eqn.params[_CALLS[eqn.primitive.name]]), operands, shapes)
+
+
+def _has_side_effects(eqn: JaxprEqn) -> bool:
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def _shard_map(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> list[Node]:
+    """Runs a `shard_map`. Each device's share of a table's gradient comes out as slices too."""
+    (body, consts), params = _parts(eqn.params["jaxpr"]), eqn.params
+    both = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
+    local = {shape_of(part.aval) for whole, part in both if shape_of(whole.aval) in shapes}
+    tables = [k for k, var in enumerate(eqn.outvars) if shape_of(var.aval) in shapes]
+    specs = {
+        k: meshes.read(params["out_specs"][k], len(shape_of(eqn.outvars[k].aval))) for k in tables
+    }
+    refused: dict[int, NotSparseError] = {}
+
+    def run(*parts: jax.Array) -> tuple[list[jax.Array], dict[int, list[IndexedSlices]]]:
+        out, added = evaluate(body, consts, [Node(x) for x in parts], local), {}
+        for k in tables:
+            try:
+                shape = shape_of(eqn.outvars[k].aval)
+                added[k] = [
+                    collectives.placed(x, specs[k], shape) for x in cotangents.terms(out[k])
+                ]
+            except NotSparseError as cause:
+                added[k], refused[k] = [], cause
+        return [x.value for x in out], added
+
+    stacked = {k: jax.P(sum(specs[k], ()) or None) for k in tables}
+    values, added = jax.shard_map(
+        run,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=(list(params["out_specs"]), stacked),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(*(x.value for x in operands))
+    return [Node(x, eqn, (), k, refused.get(k) or added.get(k)) for k, x in enumerate(values)]
 
 
 _Bag = tuple[jax.Array, jax.Array | None]  # One id of each bag, and its weight.
@@ -127,7 +168,7 @@ def _as_bag(summands: list[Node], constant: dict[Node, Node]) -> tuple[jax.Array
     if ids is None or not ids.size or not zeros.is_zero():
         return None
     found = scatters.factor(updates, ids.ndim, lambda x: x in constant and x.shape == updates.shape)
-    return found and (constant[found.node].value, (ids, found.weights))
+    return found and (constant[found.node].typed(), (ids, found.weights))
 
 
 def _look_up(gather: JaxprEqn, table: Node, starts: Node) -> jax.Array:

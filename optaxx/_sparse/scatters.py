@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from optaxx._foundations import rows
+from optaxx._foundations import meshes, rows
 from optaxx._foundations.bags import Bags
 from optaxx._foundations.slices import IndexedSlices, from_bags
 from optaxx._foundations.types import Shape
@@ -26,12 +26,13 @@ def slices_of(eqn: JaxprEqn, operands: Sequence[Node], shape: Shape) -> IndexedS
     if eqn.primitive.name == "dynamic_update_slice":
         starts = jnp.stack([x.value for x in operands[2:]])[None]
         return _windows(starts, range(len(shape)), operands[1].value[None], shape, clamp=True)
-    if (ids := row_ids(eqn, operands[1], shape)) is not None and ids.ndim > 1 and ids.size:
-        bag = ids.ndim - 1
-        if shared := factor(operands[2], ids.ndim, lambda x: x.is_constant_along(bag)):
-            values = jnp.broadcast_to(shared.node.replicated(), operands[2].shape)
-            values = jax.lax.index_in_dim(values, 0, bag, keepdims=False)
-            return bagged(ids, values.astype(operands[2].value.dtype), shared.weights, shape)
+    if (ids := row_ids(eqn, operands[1], shape)) is not None:
+        updates, bag = operands[2], ids.ndim - 1
+        in_bags = ids.ndim > 1 and ids.size
+        if in_bags and (shared := factor(updates, ids.ndim, lambda x: x.is_constant_along(bag))):
+            values = _first(jnp.broadcast_to(shared.node.typed(), updates.shape), [bag])
+            return bagged(ids, values.astype(updates.value.dtype), shared.weights, shape)
+        return bagged(ids[..., None], updates.typed(), None, shape)
     starts, updates = (x.replicated() for x in operands[1:])
     dims = eqn.params["dimension_numbers"]
     if dims.operand_batching_dims:
@@ -51,7 +52,7 @@ def row_ids(eqn: JaxprEqn, starts: Node, shape: Shape) -> jax.Array | None:
     whole = getattr(eqn.invars[2].aval, "shape", ())[n:] == shape[1:]
     if eqn.params["dimension_numbers"] != by_row or not whole:
         return None
-    ids = starts.replicated()[..., 0]
+    ids = starts.typed()[..., 0]
     return rows.valid_ids(_clamped(ids, shape[0] - 1) if _clamps(eqn) else ids, shape[0])
 
 
@@ -67,8 +68,7 @@ def factor(updates: Node, batch_axes: int, is_shared: Callable[[Node], bool]) ->
     row_axes = range(batch_axes, len(updates.shape))
     for a, b in (updates.operands, updates.operands[::-1]):
         if is_shared(a) and all(map(b.is_constant_along, row_axes)):
-            weights = jnp.broadcast_to(b.replicated(), updates.shape)[(..., *[0] * len(row_axes))]
-            return Shared(a, weights)
+            return Shared(a, _first(jnp.broadcast_to(b.typed(), updates.shape), row_axes))
     return None
 
 
@@ -76,10 +76,16 @@ def bagged(
     ids: jax.Array, values: jax.Array, weights: jax.Array | None, shape: Shape
 ) -> IndexedSlices:
     """Slices from ids of shape `[..., bag]`, and one row of values for each bag."""
-    ids = rows.replicate(ids).reshape(-1, ids.shape[-1])
-    values = rows.replicate(values).reshape(len(ids), *shape[1:])
-    weights = None if weights is None else rows.replicate(weights).reshape(ids.shape)
-    return from_bags(Bags(ids, values, weights), shape)
+    axes = sum(meshes.spec_of(ids)[:-1], ())
+    bags = Bags(ids, values, weights).unstacked(axes, meshes.mesh_of(ids, values), shape[0])
+    return from_bags(bags, shape)
+
+
+def _first(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """The first entry along axes on which `x` is constant."""
+    spec = [() if d in axes else entry for d, entry in enumerate(meshes.spec_of(x))]
+    x = meshes.reshard(x, spec, meshes.mesh_of(x))
+    return x[tuple(0 if d in axes else slice(None) for d in range(x.ndim))]
 
 
 def _windows(

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, masks, nesting, paths, rows
+from optaxx._foundations import checks, masks, nesting, paths, visits
 from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import widen
 from optaxx._foundations.leaves import Leaves, per_weight
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import Leaf, coalesced, dense, is_sparse, with_values
+from optaxx._foundations.slices import Leaf, dense, is_sparse
 from optaxx._foundations.states import PruneState
 from optaxx._foundations.transform import as_inner, transformation
 from optaxx._foundations.types import Scalar, T, Tree
@@ -142,7 +142,9 @@ def _to_zero(step: Leaf, weight: jax.Array, pruned: jax.Array) -> Leaf:
     """The step, changed to take the pruned weights to zero."""
     if not is_sparse(step):
         return jnp.where(pruned, -widen(weight), step)
-    step = coalesced(step)
-    weight = weight_rows(weight, step.indices, step.axis)
-    pruned = rows.take(pruned, step.indices, step.axis)
-    return with_values(step, jnp.where(pruned, -widen(weight), step.values))
+
+    def on_rows(block: visits.Block, _: None) -> tuple[jax.Array, None]:
+        to_zero = -widen(weight_rows(weight, block.rows))
+        return jnp.where(block.rows.take(pruned), to_zero, block.values), None
+
+    return visits.visit(on_rows, step, pruned, None)[0]

@@ -1,4 +1,4 @@
-"""Splitting the optimizer's state over the data-parallel devices."""
+"""Splitting the optimizer's state over the data-parallel devices, or saying that it is not."""
 
 import math
 
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from optaxx._foundations import checks
+from optaxx._foundations import checks, meshes
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.ownership import owners
 from optaxx._foundations.slices import Leaf, is_sparse
@@ -100,6 +100,43 @@ def shard_state(
         for i, x in zip(dense, whole, strict=True):
             steps[i] = x
         return grads.replace(steps, out), state
+
+    return transformation(init, update)
+
+
+def replicated(
+    inner: optax.GradientTransformation | optax.MultiSteps,
+) -> optax.GradientTransformationExtraArgs:
+    """Says that every device has the whole of every leaf, and the same values. Put it outermost.
+
+    Inside `pmap` and `shard_map(check_vma=False)`, JAX does not say whether a leaf is a shard or
+    a copy, so anything that sums over a leaf raises. Under this wrapper, each device sums over its
+    own copy. Average the gradients first, with `pmean`. Anywhere else it changes nothing.
+
+    Args:
+        inner: The whole optimizer.
+
+    Returns:
+        A gradient transformation with the state of `inner`.
+
+    Examples:
+        >>> tx = replicated(optaxx.clip_by_global_norm(1.0))
+        >>> def clip(grads):
+        ...     return tx.update(optaxx.pmean(grads, "data"), tx.init(grads))[0]
+        >>> print(jax.pmap(clip, "data")(jnp.array([[0.0, 2.0]])))
+        [[0. 1.]]
+    """
+    checked = as_inner("inner", inner)
+
+    def init(params: Tree) -> Tree:
+        with meshes.all_replicated():
+            return checked.init(params)
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
+        with meshes.all_replicated():
+            return checked.update(updates, state, params, **extra)
 
     return transformation(init, update)
 

@@ -15,6 +15,7 @@ import optaxx as ox
 from tests import helpers as h
 
 KILLED_AFTER = 10  # Nine good calls: in mid-accumulation, and in a lookahead period.
+TABLE_OPTIMIZERS = {"adagrad": ox.adagrad(0.1, row_wise=True), "lazy": ox.lazy(ox.adam(0.1))}
 
 
 def stack():
@@ -28,6 +29,25 @@ def gradients():
     grads = h.gradients(16, np.float16)
     grads[2]["kernel"] = grads[2]["kernel"].at[-1, 0].set(jnp.inf)
     return grads
+
+
+def table_and_ids():
+    """Two batches: one spread over the table, and one whose rows are all in its second half."""
+    rng = np.random.default_rng(0)
+    ids = [rng.integers(low, 1024, (256, 2), np.int32) for low in (-1, 512)]
+    return rng.normal(size=(1024, 3)).astype(np.float32), ids
+
+
+def train_table(tx, table, batches):
+    @jax.jit
+    def step(table, state, ids):
+        grad = ox.sparse_value_and_grad(lambda t: jnp.sin(ox.embedding_bag(t, ids)).sum(), True)
+        return h.stepper(tx)(table, state, grad(table)[1])
+
+    state = jax.jit(tx.init)(table)
+    for ids in batches:
+        table, state = jax.block_until_ready(step(table, state, ids))
+    return table
 
 
 def killed(folder):
@@ -65,6 +85,9 @@ def distributed(folder, address, rank):
         tx = stack()
         _, state = h.run(tx, params, grads, jax.jit(tx.init)(params))
         mine = {**optax.tree.get(state, "master"), **jax.jit(ox.metrics)(state)}
+        table, ids = jax.tree.map(my_half, table_and_ids())
+        for name, tx in TABLE_OPTIMIZERS.items():
+            mine[name] = train_table(tx, table, ids)
     np.savez(Path(folder, rank), **{k: x.addressable_data(0) for k, x in mine.items()})
     jax.distributed.shutdown()
 

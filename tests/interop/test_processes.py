@@ -52,7 +52,11 @@ def test_two_processes_skip_together_and_equal_one(tmp_path):
     assert run_together(*(["distributed", tmp_path, address, rank] for rank in (0, 1))) == [0, 0]
     _, state = h.run(runs.stack(), h.tree(0, np.float16), runs.gradients())
     assert ox.metrics(state)["skipped_steps"] == 1
+    whole = optax.tree.get(state, "master") | {
+        name: runs.train_table(tx, *runs.table_and_ids())
+        for name, tx in runs.TABLE_OPTIMIZERS.items()
+    }
     for rank in (0, 1):
-        halves = {k: np.split(x, 2)[rank] for k, x in optax.tree.get(state, "master").items()}
+        halves = {k: np.split(x, 2)[rank] for k, x in whole.items()}
         with np.load(tmp_path / f"{rank}.npz") as result:
             h.assert_close(dict(result), {**halves, **ox.metrics(state)})

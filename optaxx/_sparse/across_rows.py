@@ -1,26 +1,46 @@
-"""Noticing a mean over the rows of a block.
+"""Noticing what a function computes across the rows of a block.
 
 A block has a row for each id, and those of repeated ids are padding. Sums and norms ignore
 padding, but a mean counts it, so its result would depend on how the gradient was written.
+And only a function that keeps the rows apart can be given them a few at a time.
 """
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, subjaxprs
+from jax.extend.core import Jaxpr, Literal, Var, subjaxprs
 
+from optaxx._foundations.dtypes import shape_of
 from optaxx._foundations.types import Tree
 
 _ROWS = 30_011  # A prime, and no number that a schedule is likely to hold.
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"}
+# These keep rows apart if their results still have them.
+_ROW_BY_ROW = frozenset(
+    re.findall(
+        r"\w+",
+        """
+        abs add add_any and atan2 bitcast_convert_type broadcast_in_dim ceil clamp complex conj
+        convert_element_type copy div eq erf exp exp2 expm1 floor ge gt imag integer_pow is_finite
+        le log log1p logistic lt max min mul ne neg not optimization_barrier or pow real reduce_and
+        reduce_max reduce_min reduce_or reduce_precision reduce_sum rem reshape reshard round rsqrt
+        select_n shift_left shift_right_arithmetic shift_right_logical sign sqrt square squeeze
+        stop_gradient sub tanh transpose xor
+        """,
+    )
+)
 
 
-def refuse(
-    fn: Callable[..., Tree], args: Sequence[Sequence[jax.Array]], blocks: Sequence[dict[int, int]]
-) -> None:
-    """Raises if `fn(*args)` computes with the size of a block.
+def examine(
+    fn: Callable[..., Tree],
+    args: Sequence[Sequence[jax.Array | jax.ShapeDtypeStruct]],
+    blocks: Sequence[dict[int, int]],
+) -> bool:
+    """Whether `fn(*args)` is known to keep rows apart. Raises if it uses the size of a block.
 
     `blocks[k]` gives the row axis of each block in `args[k]`, by its place. `fn` is traced with
     a number of rows that can be recognised among the constants of its program.
@@ -34,7 +54,7 @@ def refuse(
             for factors in itertools.product(*((1, n) for n in before + after)):
                 sizes.add(np.float32(_ROWS * math.prod(factors)))
     if not sizes:
-        return
+        return True
 
     def trial(stand_ins: list[dict[int, jax.Array]]) -> None:
         pairs = zip(args, stand_ins, strict=True)
@@ -43,13 +63,26 @@ def refuse(
     try:
         traced = jax.make_jaxpr(trial)(stand_ins)
     except jax.errors.JAXTypeError:  # It branches on values in Python, and so runs only eagerly.
-        return
+        return False
     if not sizes.isdisjoint(_numbers(traced.jaxpr)):
         raise ValueError(
             "A transformation inside lazy takes a mean over a table's rows, as Adafactor and "
             "clip_by_block_rms do. The result would depend on how often ids repeat. Give the "
             "table another rule, with param_groups if the other leaves need this one."
         )
+    return _keeps_rows_apart(traced.jaxpr)
+
+
+def _keeps_rows_apart(jaxpr: Jaxpr) -> bool:
+    def has_rows(var: Var | Literal) -> bool:
+        return _ROWS in shape_of(var.aval)
+
+    return all(map(_keeps_rows_apart, subjaxprs(jaxpr))) and all(
+        eqn.primitive.name in _CALLS
+        or (eqn.primitive.name in _ROW_BY_ROW and all(map(has_rows, eqn.outvars)))
+        for eqn in jaxpr.eqns
+        if any(map(has_rows, eqn.invars))
+    )
 
 
 def _numbers(jaxpr: Jaxpr) -> Iterator[np.float32]:

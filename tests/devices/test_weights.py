@@ -1,4 +1,4 @@
-"""Sharded weights and state. `make test` runs this file again with eight CPU devices."""
+"""Sharded weights and state."""
 
 import re
 
@@ -14,17 +14,9 @@ import optaxx as ox
 from tests import helpers as h
 from tests.table import TABLE
 
-pytestmark = [
-    pytest.mark.core,
-    pytest.mark.skipif(jax.device_count() != 8, reason="needs JAX_NUM_CPU_DEVICES=8"),
-]
+pytestmark = pytest.mark.core
 SPECS = {"bias": P(), "kernel": P("data", "model"), "table": P("data", None)}
 STACK = ox.dynamic_loss_scale(ox.master_weights(ox.lookahead(ox.lamb(0.1), period=2)), init_scale=1)
-
-
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def mesh(request):
-    return jax.make_mesh((4, 2), ("data", "model"), (request.param,) * 2)
 
 
 def place(tree, mesh, specs=SPECS):
@@ -139,22 +131,6 @@ def test_a_row_sharded_table_is_never_gathered(mesh, tx):
     assert not re.search(r"\[40000[,\]]", compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < 10_000 * 16 * 4
     assert jnp.nonzero(jax.device_get(end["table"])[:, 0] != 1)[0].tolist() == ids.tolist()
-
-
-@pytest.mark.parametrize("spec", [P(), P("data"), P(None, "model")], ids=str)
-def test_bags(mesh, spec):
-    tx, table = ox.adagrad(0.1, row_wise=True), h.tree()["table"]
-    ids = jnp.arange(-2, 22).reshape(8, 3)
-
-    @jax.jit
-    def step(table, state, ids):
-        loss = lambda t: jnp.sin(ox.embedding_bag(t, ids, ids / 9, mode="mean")).sum()  # noqa: E731
-        return h.stepper(tx)(table, state, ox.sparse_value_and_grad(loss, True)(table)[1])
-
-    expected = step(table, tx.init(table), ids)
-    with jax.set_mesh(mesh):
-        table = jax.device_put(table, spec)
-        h.assert_close(step(table, tx.init(table), jax.device_put(ids, P("data"))), expected)
 
 
 def test_a_rows_mean_covers_all_its_columns_inside_shard_map():

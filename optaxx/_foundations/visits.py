@@ -1,0 +1,122 @@
+"""Working on the rows that a sparse leaf lists, where those rows and their state are kept."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optaxx._foundations import exchange, meshes
+from optaxx._foundations.dtypes import is_float, wide_dtype, widen
+from optaxx._foundations.duplicates import Repeats
+from optaxx._foundations.merging import from_answers, in_order
+from optaxx._foundations.owned import Rows, Split
+from optaxx._foundations.slices import IndexedSlices, flattened, with_values
+from optaxx._foundations.types import T
+
+
+class Block(NamedTuple):
+    """Some rows, and the sum of the slices of each, widened. Padding has zeros."""
+
+    rows: Rows
+    values: jax.Array
+
+
+Reply = Callable[[jax.Array], IndexedSlices]
+"""From new values for the rows of a block to the slices that hold them."""
+
+
+def visit(
+    fn: Callable[[Block, T], tuple[jax.Array, T]],
+    x: IndexedSlices,
+    table: jax.Array,
+    carry: T,
+    repeats: Repeats | None = None,
+) -> tuple[IndexedSlices, T]:
+    """Calls `fn(block, carry)` on every row that `x` lists, once, for new values and a new carry.
+
+    If `table` is split by row, that may take several blocks, so no row may depend on another.
+    """
+    if not is_split(x, table):
+        block, reply = at_once(x, None, repeats)
+        values, carry = fn(block, carry)
+        return reply(values), carry
+
+    def on_one(blocks: list[Block], carry: T) -> tuple[list[jax.Array], T]:
+        values, carry = fn(blocks[0], carry)
+        return [values], carry
+
+    (out,), carry = in_rounds(on_one, [(x, table)], carry)
+    return out, carry
+
+
+def is_split(x: IndexedSlices, table: jax.Array) -> bool:
+    """Whether slices have to be brought to the owners of this table's rows."""
+    return _split(x, table) is not None
+
+
+def at_once(
+    x: IndexedSlices, table: jax.Array | None, repeats: Repeats | None = None
+) -> tuple[Block, Reply]:
+    """All the rows in one block. Each owner of a part of `table` has room for them all.
+
+    With automatic axes that is left to the compiler: there may be fewer owners than runs.
+    """
+    split = None if table is None else _split(x, table)
+    if table is None or split is None or not split.axes:
+        merged = in_order(x, repeats)
+        block = Block(Rows(merged.indices, x.axis), merged.values)
+        return block, lambda values: with_values(merged, widen(values))
+    route, answers = _route(x, table, split, at_once=True)
+    only = route.deliver(jnp.zeros_like(route.waiting))
+
+    def reply(values: jax.Array) -> IndexedSlices:
+        return from_answers(only.answer(answers, jnp.moveaxis(values, x.axis, 0)), x)
+
+    return _block(only, x, split), reply
+
+
+def in_rounds(
+    fn: Callable[[list[Block], T], tuple[Sequence[jax.Array], T]],
+    tables: Sequence[tuple[IndexedSlices, jax.Array]],
+    carry: T,
+) -> tuple[list[IndexedSlices], T]:
+    """Like `visit`, for several tables together, of all of which `is_split` holds."""
+    splits = [(x, table, split) for x, table in tables if (split := _split(x, table))]
+    routes, blanks = zip(*(_route(*each, at_once=False) for each in splits), strict=True)
+
+    def on_round(rounds: list[exchange.Round], carry: T) -> tuple[list[jax.Array], T]:
+        blocks = [_block(r, x, split) for r, (x, _, split) in zip(rounds, splits, strict=True)]
+        out, carry = fn(blocks, carry)
+        return [jnp.moveaxis(y, b.rows.axis, 0) for y, b in zip(out, blocks, strict=True)], carry
+
+    answers, carry = exchange.run(on_round, routes, list(blanks), carry)
+    return [from_answers(a, x) for a, (x, _) in zip(answers, tables, strict=True)], carry
+
+
+def _split(x: IndexedSlices, table: jax.Array) -> Split | None:
+    """`table` is shaped as `x` is, or has one number a row."""
+    axis = x.axis if table.shape == x.shape else table.shape.index(x.shape[x.axis])
+    return Split.of(table, axis) if x.indices.size else None
+
+
+def _route(
+    x: IndexedSlices, table: jax.Array, split: Split, *, at_once: bool
+) -> tuple[exchange.Route, exchange.Answers]:
+    size, dtype = x.shape[x.axis], wide_dtype(x)
+    if split.axes:
+        ids, slices = flattened(x, split.axes, split.mesh)
+        if table.shape == x.shape:
+            spec = meshes.spec_of(table)
+            spec = [spec[x.axis], *spec[: x.axis], *spec[x.axis + 1 :]]
+            slices = meshes.reshard(slices, spec, split.mesh)
+        route = exchange.AllToAll(ids, slices, size, split, at_once=at_once)
+    else:
+        ids, slices = flattened(in_order(x), (), split.mesh)
+        route = exchange.Broadcast(ids, slices, size, split)
+    dtype = jnp.promote_types(dtype, wide_dtype(table)) if is_float(table) else dtype
+    return route, exchange.blank(route, slices, dtype, size)
+
+
+def _block(received: exchange.Round, x: IndexedSlices, split: Split) -> Block:
+    return Block(Rows(received.ids, x.axis, split), jnp.moveaxis(received.values, 0, x.axis))

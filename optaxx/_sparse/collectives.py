@@ -1,0 +1,62 @@
+"""Slices inside `shard_map` and `pmap`, where each device has its own."""
+
+from collections.abc import Hashable
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+
+from optaxx._foundations import meshes
+from optaxx._foundations.dtypes import widen
+from optaxx._foundations.leaves import Leaves
+from optaxx._foundations.slices import IndexedSlices, Leaf, is_sparse, map_arrays
+from optaxx._foundations.types import Shape, T
+
+
+def pmean(grads: T, axis_name: Hashable) -> T:
+    """Like `jax.lax.pmean`, for gradients of which some are `IndexedSlices`.
+
+    Every device gets the slices of all, divided by their number, so nothing of a table's size is
+    made or sent. The mean is taken in float32 or wider, where a float16 sum cannot overflow.
+
+    Args:
+        grads: A tree of gradients. Leaves that are not floats stay as they are.
+        axis_name: The name of a mapped axis, or a tuple of such names.
+
+    Returns:
+        The mean over the devices, in float32 or wider.
+
+    Examples:
+        >>> def mean(row):
+        ...     return pmean(optaxx.IndexedSlices(row, 1.0, (3,)), "data").to_dense()
+        >>> print(jax.vmap(mean, axis_name="data")(jnp.array([0, 2]))[0])
+        [0.5 0.  0.5]
+    """
+
+    def mean(x: Leaf) -> Leaf:
+        if is_sparse(x):
+            return summed(x, axis_name) / jax.lax.axis_size(axis_name)
+        return jax.lax.pmean(widen(x), axis_name)
+
+    leaves = Leaves(grads)
+    return cast(T, leaves.replace(map(mean, leaves)))
+
+
+def summed(x: IndexedSlices, axes: Hashable) -> IndexedSlices:
+    """The sum over devices, on each of them: their slices, stacked."""
+    return map_arrays(lambda array: jax.lax.all_gather(array, axes, to="invarying"), x)
+
+
+def placed(x: IndexedSlices, spec: meshes.Spec, shape: Shape) -> IndexedSlices:
+    """From slices of one device's part of a table to slices of the whole, to be stacked."""
+    if not any(spec):
+        return map_arrays(lambda array: array[None], x)
+    corner = [
+        jax.lax.axis_index(axes) * n if axes else 0 for axes, n in zip(spec, x.shape, strict=True)
+    ]
+    ids = jnp.where(x.indices < x.shape[x.axis], x.indices + corner[x.axis], -1).ravel()
+    values = x.values.reshape(*x.shape[: x.axis], len(ids), *x.shape[x.axis + 1 :])
+    wide = [len(ids) if d == x.axis else n for d, n in enumerate(shape)]
+    corner[x.axis] = 0
+    values = jax.lax.dynamic_update_slice(jnp.zeros(wide, x.dtype), values, corner)
+    return map_arrays(lambda array: array[None], IndexedSlices(ids, values, shape, x.axis))
