@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 import optaxx as ox
-from benchmarks.accelerators import counts, steps, targets
+from benchmarks.accelerators import counts, pods, steps, targets
 from benchmarks.accelerators.steps import ROWS
 from benchmarks.accelerators.targets import GPU, TARGETS, TPU
 from tests import helpers as h
@@ -32,7 +32,7 @@ def table_writers(program):
     return [k for k in counts.kernels(program) if any(map(is_table, k.results))]
 
 
-def assert_in_place(program, table_bytes):
+def assert_in_place(program, table_bytes, loops=0):
     """A narrow table's copy can fit on the chip, and so needs no scratch: look for it too."""
     assert counts.count(program).scratch < 0.1 * table_bytes
     writers = table_writers(program)
@@ -40,7 +40,7 @@ def assert_in_place(program, table_bytes):
     assert all("scatter" in k.text.partition("=")[0] for k in writers), [
         k.text[:99] for k in writers
     ]
-    assert not any(k.op == "while" for k in counts.kernels(program))
+    assert sum(k.op == "while" for k in counts.kernels(program)) <= loops
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -140,7 +140,16 @@ def test_nor_does_a_table_that_is_split_over_chips(width):
         step, donate_argnums=(0, 1), in_shardings=(*layouts, None), out_shardings=layouts
     )
     program = step.lower(*carry, jax.ShapeDtypeStruct((4096,), "int32", sharding=by_row)).compile()
-    assert_in_place(program, ROWS * width * 4)
+    assert_in_place(program, ROWS * width * 4, loops=1)  # Over the rounds, not the rows.
+
+
+@pytest.mark.parametrize("chips", [16, 256])
+@pytest.mark.parametrize("name", ["Row-wise Adagrad", "Lazy Adam"])
+def test_a_chips_memory_does_not_grow_with_the_pod(name, chips):
+    program = pods.compile_step(pods.CHAINS[name], chips)
+    assert counts.count(program).scratch < 20 * pods.LOCAL_BATCH
+    assert pods.largest_temporary(program) <= 2 * pods.LOCAL_BATCH
+    assert "all-gather" not in program.as_text()
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,5 +1,7 @@
 """A table that is split by row over many TPU chips, with a batch that is split too."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +11,11 @@ from jax.sharding import AxisType, Mesh
 
 import optaxx
 from benchmarks import harness
+from benchmarks.accelerators import counts
 
 ROWS_A_CHIP, WIDTH, IDS_A_CHIP = 3_906_250, 128, 8192  # On 256 chips, a billion rows.
 LOCAL_BATCH = IDS_A_CHIP * WIDTH * 4
-TOPOLOGIES = {16: "v5e:4x4", 64: "v5e:8x8", 256: "v5e:16x16"}
+TOPOLOGIES = {16: "v5e:4x4", 256: "v5e:16x16"}
 _LAZY = optaxx.lazy(optaxx.adam())
 CHAINS = {
     "Row-wise Adagrad": optaxx.adagrad(0.01, row_wise=True),
@@ -52,12 +55,23 @@ def compile_step(tx: optax.GradientTransformation, chips: int) -> jax.stages.Com
         return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, ids).compile()
 
 
+def largest_temporary(program: jax.stages.Compiled) -> int:
+    """In bytes. Scratch leaves out the arrays that fit in a chip's fast memory."""
+    arrays = (x for kernel in counts.kernels(program) for x in kernel.results)
+    return max(x.nbytes for x in arrays if ROWS_A_CHIP not in x.shape)
+
+
 def report() -> str:
     """The memory on each chip, as a Markdown table."""
-    sizes = " | ".join(f"Scratch on {chips}, MB" for chips in TOPOLOGIES)
-    lines = [f"| On each chip | Weights and state, GB | {sizes} |", "|---|--:|--:|--:|--:|"]
-    for name, tx in CHAINS.items():
-        memory = [compile_step(tx, chips).memory_analysis() for chips in TOPOLOGIES]
-        scratch = " | ".join(f"{x.temp_size_in_bytes / 1e6:.1f}" for x in memory)
-        lines.append(f"| {name} | {memory[-1].argument_size_in_bytes / 1e9:.2f} | {scratch} |")
+    lines = [
+        "| On each chip | Chips | Weights and state, GB | Scratch, MB | Largest temporary, MB |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for (name, tx), chips in itertools.product(CHAINS.items(), TOPOLOGIES):
+        program = compile_step(tx, chips)
+        memory = program.memory_analysis()
+        lines.append(
+            f"| {name} | {chips} | {memory.argument_size_in_bytes / 1e9:.2f} "
+            f"| {memory.temp_size_in_bytes / 1e6:.1f} | {largest_temporary(program) / 1e6:.1f} |"
+        )
     return "\n".join(lines)

@@ -6,6 +6,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax.lax import GatherDimensionNumbers, GatherScatterMode
+from jax.sharding import AbstractMesh
 
 from optaxx._foundations import cpu
 
@@ -16,6 +17,12 @@ def is_narrow(table: jax.Array) -> bool:
     """Whether `gather_rows` is for this table."""
     narrow = table.ndim == 2 and 1 < table.shape[1] < _NARROW
     return narrow and isinstance(table, jax.core.Tracer) and not cpu.is_lone_device()
+
+
+def is_copied_in_loops(table: jax.Array, mesh: AbstractMesh) -> bool:
+    """Whether a loop that writes rows of this table would copy it, whatever its layout."""
+    device = mesh.abstract_device
+    return is_narrow(table) and device is not None and device.device_kind.startswith("TPU")
 
 
 @functools.partial(jax.jit, static_argnames=("mode", "fill_value"))

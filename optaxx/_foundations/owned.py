@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from optaxx._foundations import meshes, rows
+from optaxx._foundations import accelerators, meshes, rows
 from optaxx._foundations.meshes import Axes
 
 
@@ -23,13 +23,15 @@ class Split(NamedTuple):
 
     @classmethod
     def of(cls, table: jax.Array, axis: int) -> "Split | None":
-        """`None` if the rows are known not to be split.
+        """`None` if the rows are known not to be split, or are best left to the compiler.
 
         Automatic axes do not show in a type. But however they split the rows, the number of
         shares divides both the number of rows and the size of the mesh.
         """
         mesh = meshes.mesh_of(table)
         if mesh.are_all_axes_auto:
+            if accelerators.is_copied_in_loops(table, mesh):
+                return None
             split = cls(mesh, math.gcd(table.shape[axis], mesh.size), ())
         else:
             axes = meshes.spec_of(table)[axis]

@@ -22,7 +22,9 @@ def embedding_bag(
     and trains no row. A bag that is all padding gives zeros.
 
     The result can be differentiated with respect to the table and the weights. Unlike with
-    `table[ids].sum(-2)`, the rows of all the ids are never stored, in either pass.
+    `table[ids].sum(-2)`, the rows of all the ids are never stored, in either pass. The exception
+    is a table whose rows are split over explicit mesh axes: each device then asks the owners for
+    the rows of its own ids, by all-to-all, and stores those.
 
     Args:
         table: An array of shape `[rows, width]`.

@@ -30,8 +30,8 @@ def sparse_value_and_grad(
     No table-sized gradient is ever built, and `to_dense()` equals what `jax.grad` gives.
     A masked leaf may be looked up any number of times, by row or by column: with
     `table[ids]`, `jnp.take`, a constant slice, `embedding_bag` or an embedding layer; under
-    `vmap`, `jit`, `scan` or `jax.checkpoint`; and after a cast, a factor or a mask. Call the
-    result under `jit`, or it traces every time.
+    `vmap`, `jit`, `scan`, `shard_map` or `jax.checkpoint`; and after a cast, a factor or a mask.
+    Call the result under `jit`, or it traces every time.
 
     Args:
         fun: A scalar function of the parameters, and of any further arguments.
