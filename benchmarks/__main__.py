@@ -45,6 +45,7 @@ def main() -> None:
     packages = (
         ["jax", "optax"] + ["torch"] * pytorch.AVAILABLE + ["fbgemm-gpu-cpu"] * pytorch.HAS_FBGEMM
     )
+    packages += pytorch.EIGHT_BIT
     bandwidth = harness.bandwidth()
     print(
         f"{jax.devices()[0].device_kind}, {bandwidth / 1e9:.0f} GB/s;",

@@ -48,6 +48,17 @@ def compare(
     return Case(contenders, size, sum(g.nbytes for g in grads) + 2 * kept)
 
 
+def compact(tx: Any) -> Case:
+    """On bfloat16 weights and gradients. Optax's step is in float32."""
+    wide, grads, size = model("transformer")
+    params, half = optax.tree.cast((wide, grads), jnp.bfloat16)
+    contenders = {
+        "optaxx": harness.optimizer(tx, params, [half]),
+        "optax": harness.optimizer(CLIPPED[1], wide, [grads]),
+    }
+    return Case(contenders | pytorch.eight_bit_adamw(params, half), size)
+
+
 def stock_loss_scale(inner: Any) -> Any:
     """The nearest that optax has. The scale is fixed, which is if anything cheaper."""
     unscale = optax.stateless(
@@ -109,6 +120,16 @@ CLIPPED = (
 )
 SCALED = optaxx.dynamic_loss_scale(CLIPPED[0]), stock_loss_scale(CLIPPED[1])
 LAMB = optaxx.lamb(weight_decay=0.01), optax.lamb(1e-3, weight_decay=0.01)
+_INT8 = optax.chain(
+    optaxx.clip_by_global_norm(1.0), optaxx.adam(weight_decay=0.01, state_dtype=jnp.int8)
+)
+COMPACT = {  # For bfloat16 weights and gradients.
+    "32-bit weights, bfloat16 state": optaxx.skip_nonfinite(
+        optaxx.master_weights(optax.chain(optaxx.clip_by_global_norm(1.0), BFLOAT16_STATE[0]))
+    ),
+    "24-bit weights, int8 state": optaxx.skip_nonfinite(optaxx.master_weights(_INT8, bits=24)),
+    "Stochastic rounding, int8 state": optaxx.skip_nonfinite(optaxx.stochastic_rounding(_INT8)),
+}
 _scaled = partial(compare, *SCALED, dtype=jnp.float16, clip=True, scaler=True)
 
 CASES = {
@@ -126,6 +147,7 @@ CASES = {
     "LAMB, odd shapes": partial(compare, *LAMB, tree="odd shapes"),
     "LAMB, 1,000 small leaves": partial(compare, *LAMB, tree="1,000 small leaves"),
     "DeBERTa recipe, float16, lookahead": deberta,
+    **{name: partial(compact, tx) for name, tx in COMPACT.items()},
     "Compile AdamW, 1,000 leaves": partial(compile_time, *ADAMW),
     "Compile LAMB, 1,000 leaves": partial(compile_time, *LAMB),
     "Compile float16 step, 1,000 leaves": partial(compile_time, *SCALED, jnp.float16),

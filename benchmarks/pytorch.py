@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,6 +23,7 @@ AVAILABLE = torch is not None and (
 
 
 HAS_FBGEMM = AVAILABLE and DEVICE == "cpu" and find_spec("fbgemm_gpu") is not None
+EIGHT_BIT = [name for name in ("torchao", "bitsandbytes") if AVAILABLE and find_spec(name)]
 
 
 def tensor(x: Any) -> Any:
@@ -92,3 +94,24 @@ def without_padding(ids: np.ndarray) -> tuple[Any, Any]:
     """The real ids of some bags in one list, and where in it each bag starts."""
     offsets = np.cumulative_sum((ids >= 0).sum(-1).ravel(), include_initial=True)
     return tensor(ids[ids >= 0]).long(), tensor(offsets).long()
+
+
+def eight_bit_adamw(params: Any, grads: Any) -> dict[str, Contender]:
+    """The `AdamW8bit` of torchao and of bitsandbytes, if installed, on bfloat16 weights.
+
+    Each has a clip before it, whose norm also serves as the overflow check.
+    """
+
+    def clipped(make: Callable) -> Contender:
+        weights = [tensor(p.astype("float32")).bfloat16().requires_grad_() for p in params]
+        for weight, grad in zip(weights, grads, strict=True):
+            weight.grad = tensor(grad.astype("float32")).bfloat16()
+        optimizer = make(weights, 1e-3, weight_decay=0.01)
+
+        def step() -> None:
+            if torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
+                optimizer.step()
+
+        return contender(step)
+
+    return {name: clipped(import_module(f"{name}.optim").AdamW8bit) for name in EIGHT_BIT}

@@ -11,7 +11,8 @@ from optaxx._inspect.metrics import metrics, trust_ratios
 from optaxx._inspect.summary import summary
 from optaxx._optimizers import adagrad, adam, adamax, lamb, radam, sgd, sparse_momentum
 from optaxx._precision.loss_scale import dynamic_loss_scale, scale_loss
-from optaxx._precision.master import master_weights
+from optaxx._precision.master import master_weights, stochastic_rounding
+from optaxx._precision.saving import get_master_weights, set_master_weights
 from optaxx._precision.skipping import skip_nonfinite
 from optaxx._rules.adagrad import scale_by_adagrad
 from optaxx._rules.adam import scale_by_adam
@@ -59,6 +60,7 @@ __all__ = [
     "dynamic_loss_scale",
     "embedding_bag",
     "flags",
+    "get_master_weights",
     "interop",
     "lamb",
     "lazy",
@@ -81,11 +83,13 @@ __all__ = [
     "scale_by_trust_ratio",
     "scale_loss",
     "scale_on_plateau",
+    "set_master_weights",
     "sgd",
     "shard_state",
     "skip_nonfinite",
     "sparse_momentum",
     "sparse_value_and_grad",
+    "stochastic_rounding",
     "summary",
     "table_layouts",
     "trust_ratios",

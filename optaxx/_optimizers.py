@@ -43,7 +43,7 @@ def adamax(
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
         mask: The leaves that decay; all by default.
-        state_dtype: The state's dtype. bfloat16 is rounded stochastically.
+        state_dtype: The state's dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range.
@@ -85,7 +85,7 @@ def adam(
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
         mask: The leaves that decay; all by default.
-        state_dtype: The state's dtype. bfloat16 is rounded stochastically.
+        state_dtype: The state's dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range.
@@ -130,7 +130,7 @@ def radam(
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
         mask: The leaves that decay; all by default.
-        state_dtype: The state's dtype. bfloat16 is rounded stochastically.
+        state_dtype: The state's dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range.
@@ -173,7 +173,7 @@ def adagrad(
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
         mask: The leaves that decay; all by default.
-        state_dtype: The state's dtype. bfloat16 is rounded stochastically.
+        state_dtype: The state's dtype. bfloat16 and int8 are rounded stochastically.
 
     Returns:
         A gradient transformation.
@@ -228,7 +228,7 @@ def lamb(
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
         mask: The leaves that decay; all by default.
-        state_dtype: The state's dtype. bfloat16 is rounded stochastically.
+        state_dtype: The state's dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range.
@@ -270,7 +270,7 @@ def sgd(
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
         mask: The leaves that decay; all by default.
-        state_dtype: The state's dtype. bfloat16 is rounded stochastically.
+        state_dtype: The state's dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range.
@@ -323,7 +323,7 @@ def sparse_momentum(
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
         mask: The leaves that decay; all by default.
-        state_dtype: The state's dtype. bfloat16 is rounded stochastically.
+        state_dtype: The state's dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range.

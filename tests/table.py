@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import jax.numpy as jnp
 import optax
 
 import optaxx as ox
+from optaxx._foundations import storage
 
 
 class Entry(NamedTuple):
@@ -15,6 +17,7 @@ class Entry(NamedTuple):
     reads_weights: bool = False  # Then `init` needs `jax.eval_shape` for abstract weights.
     takes_schedule: bool = True
     rounds_at_random: bool = False
+    differentiable: bool = True
     lazy: bool = False  # Then a sparse gradient differs from its dense form.
 
 
@@ -22,10 +25,23 @@ def then_rate(*links, lr):
     return optax.chain(*links, ox.scale_by_learning_rate(lr))
 
 
+def with_small_int8(tx):
+    """`tx`, with int8 state even for leaves as small as those of the tests."""
+
+    def init(params):
+        with mock.patch.multiple(storage, _LARGE=0, _WIDE=2):
+            return tx.init(params)
+
+    return tx._replace(init=init)
+
+
 TABLE = {
     "adam": Entry(lambda lr, b1=0.9, b2=0.99, eps=1e-8: ox.adam(lr, b1, b2, eps)),
     "adamw": Entry(lambda lr, wd=1e-3: ox.adam(lr, weight_decay=wd, mask="kernel|table")),
     "adam_bfloat16": Entry(lambda lr: ox.adam(lr, state_dtype=jnp.bfloat16), rounds_at_random=True),
+    "adam_int8": Entry(
+        lambda lr: with_small_int8(ox.adam(lr, state_dtype=jnp.int8)), differentiable=False
+    ),
     "adamax": Entry(lambda lr, b2=0.99, eps=1e-8: ox.adamax(lr, b2=b2, eps=eps)),
     "adagrad": Entry(lambda lr, start=0.1, eps=1e-7: ox.adagrad(lr, start, eps), 0.5),
     "row_wise_adagrad": Entry(lambda lr: ox.adagrad(lr, row_wise=True), 0.5),
@@ -50,6 +66,12 @@ TABLE = {
         )
     ),
     "master_weights": Entry(lambda lr: ox.master_weights(ox.adam(lr)), reads_weights=True),
+    "master_weights_24": Entry(
+        lambda lr: ox.master_weights(ox.adam(lr), bits=24), reads_weights=True
+    ),
+    "stochastic_rounding": Entry(
+        lambda lr: ox.stochastic_rounding(ox.adam(lr)), reads_weights=True
+    ),
     "deferred_momentum": Entry(
         lambda lr, mu=0.9, l2=1e-3: ox.deferred_momentum(lr, mu, nesterov=True, l2_decay=l2)
     ),

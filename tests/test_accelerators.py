@@ -22,6 +22,7 @@ from tests import helpers as h
 from tests.table import TABLE
 
 LAZY, DEFERRED = ox.lazy(ox.adam(weight_decay=0.1)), ox.deferred_momentum(0.1, l2_decay=0.1)
+INT8 = ox.lazy(ox.adam(weight_decay=0.1, state_dtype=jnp.int8))
 
 
 def is_table(array):
@@ -72,6 +73,9 @@ def test_no_dense_step_moves_more_bytes_than_optaxs(name, target):
         assert more == 2
     else:
         assert more <= 0
+    if "int8" in name:
+        assert ours.bytes_moved < 18.5 * steps.PARAMETERS
+        assert ours.cycles <= stock.cycles
     assert ours.scratch < 0.25 * steps.PARAMETERS
 
 
@@ -98,6 +102,8 @@ def test_without_layouts_a_tpu_copies_tables_unless_their_width_is_a_multiple_of
         (ox.dynamic_loss_scale(ox.lazy(ox.master_weights(ox.adam()))), "bfloat16"),
         (ox.dynamic_loss_scale(ox.master_weights(DEFERRED)), "bfloat16"),
         (ox.master_weights(ox.prune(LAZY, 50)), "bfloat16"),
+        (ox.skip_nonfinite(ox.master_weights(INT8, bits=24)), "bfloat16"),
+        (ox.stochastic_rounding(INT8), "bfloat16"),
         (ox.sgd(0.1), "float32"),
         (ox.adagrad(0.1), "float32"),
         (ox.dynamic_loss_scale(ox.master_weights(ox.adagrad(0.1, row_wise=True))), "bfloat16"),

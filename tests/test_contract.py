@@ -180,6 +180,10 @@ def test_derivatives_through_an_update(entry, tx, x64):
         return optax.tree.vdot(tx.update(jax.tree.map(jnp.sin, g), state, params)[0], towards)
 
     slope = jax.jit(jax.grad(moved, 1))
+    if not entry.differentiable:
+        with pytest.raises(TypeError, match="cannot be differentiated"):
+            slope(grads, 0.0)
+        return
     assert np.isfinite(slope(optax.tree.zeros_like(grads), 0.0))
     assert slope(grads, 0.0) != 0
     if not entry.rounds_at_random:

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import optaxx as ox
+from benchmarks import dense
 from tests import helpers as h
 
 pytestmark = [
@@ -23,6 +24,7 @@ TREES = {
     "odd": [(1_000_003,), (1009, 997), (101, 103, 107), (31, 37, 29, 33), (7,)] * 2,
 }
 ADAMW = optax.chain(ox.clip_by_global_norm(1.0), ox.adam(weight_decay=0.01))
+INT8 = ox.adam(weight_decay=0.01, state_dtype=jnp.int8)
 ROWS, WIDTH = 1_000_000, 64
 
 
@@ -55,6 +57,13 @@ def test_the_deberta_recipe_with_master_weights(dtype, period):
     assert share(tx, TREES["matrices"], dtype, dtype) < 0.05
 
 
+@pytest.mark.parametrize("name", dense.COMPACT)
+def test_compact_steps(name):
+    bytes_each = 4 * share(dense.COMPACT[name], TREES["matrices"], jnp.bfloat16, jnp.bfloat16)
+    two_leaves = 4 * 2 / 8  # In float32, of the eight.
+    assert bytes_each < (two_leaves + 0.01 if "24-bit" in name else 0.1)
+
+
 def test_the_norm_of_a_float16_convolution_is_one_flat_loop():
     tx, kernel = ox.clip_by_global_norm(1.0), jax.ShapeDtypeStruct((3, 3, 100, 64), jnp.float16)
     program = h.compiled(lambda g: tx.update(g, tx.init(g))[1], kernel, donate=())
@@ -84,6 +93,10 @@ SPARSE = {
     "master_inside": (ox.dynamic_loss_scale(ox.lazy(ox.master_weights(ADAMW))), jnp.float16),
     "master_outside": (ox.dynamic_loss_scale(ox.master_weights(ox.lazy(ADAMW))), jnp.float16),
     "deferred": (ox.dynamic_loss_scale(ox.deferred_momentum(0.1, l2_decay=0.1)), jnp.float32),
+    "24_bits": (ox.skip_nonfinite(ox.master_weights(ox.lazy(INT8), bits=24)), jnp.float16),
+    "24_bits_inside": (ox.lazy(ox.master_weights(INT8, bits=24)), jnp.float16),
+    "stochastic": (ox.skip_nonfinite(ox.stochastic_rounding(ox.lazy(INT8))), jnp.float16),
+    "int8_adagrad": (ox.adagrad(0.1, state_dtype=jnp.int8), jnp.float32),
     "bfloat16": (ox.lazy(ox.master_weights(ADAMW)), jnp.bfloat16),
     "bfloat16_state": (ox.lazy(ox.adam(state_dtype=jnp.bfloat16)), jnp.float32),
 }

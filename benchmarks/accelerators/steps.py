@@ -109,6 +109,10 @@ DENSE = {
     "Float16 step, bfloat16 gradients": dense_pair(*dense.SCALED, "bfloat16"),
     "LAMB": dense_pair(*dense.LAMB),
     "DeBERTa recipe, float16, lookahead": deberta(),
+    **{
+        name: Pair(dense_step(tx, "bfloat16", "bfloat16"), dense_step(dense.CLIPPED[1], "float32"))
+        for name, tx in dense.COMPACT.items()
+    },
 }
 
 _LAZY, _ADAM = optaxx.lazy(optaxx.adam()), optax.adam(1e-3)

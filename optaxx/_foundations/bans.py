@@ -111,7 +111,7 @@ def every_step(wrapper: str) -> tuple[Ban, ...]:
 
 
 def final(wrapper: str) -> tuple[Ban, ...]:
-    """For a wrapper that keeps a copy of the weights, and so must know where they go."""
+    """For a wrapper that must know exactly where the weights go."""
     message = (
         f"{{}} would change updates that {wrapper} takes to be final. Put it inside {wrapper}."
     )

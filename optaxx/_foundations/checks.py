@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optaxx._foundations.types import Scalar, Schedule
+from optaxx._foundations.types import Scalar, Schedule, T
 
 
 class Bounds(TypedDict, total=False):
@@ -108,11 +108,11 @@ def boolean(name: str, value: object) -> bool:
     return bool(value)
 
 
-def choice(name: str, value: object, choices: Collection[str]) -> str:
+def choice(name: str, value: object, choices: Collection[T]) -> T:
     """Checks that `value` is one of `choices`."""
-    if not isinstance(value, str) or value not in choices:
+    if not isinstance(value, str | int) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
-    return value
+    return cast(T, value)
 
 
 def is_zero(value: Scalar) -> bool:

@@ -64,6 +64,15 @@ def fused_sum(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     return total + fn(flat[whole:]).sum() if whole < flat.size else total
 
 
+def fused_max(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`x.max(axes)` of int32 values that are not negative, without storing `x`. See `fused_sum`."""
+    starts = np.int32(0), np.False_
+    largest, nonzero = jax.lax.reduce(
+        (x, x != 0), starts, lambda a, b: (jnp.maximum(a[0], b[0]), a[1] | b[1]), axes
+    )
+    return jnp.where(nonzero, largest, 0)
+
+
 @jax.custom_jvp
 def half_sum_of_squares(x: jax.Array) -> jax.Array:
     """The squared norm of a half-precision leaf in float32, without storing a wide copy.

@@ -52,9 +52,9 @@ _Loop: TypeAlias = tuple[list[jax.Array], list[Answers], T]  # Sent, answered, a
 def blank(route: Route, like: jax.Array, dtype: DTypeLike, size: int) -> Answers:
     """No answers yet. Each will be shaped and sharded as a row of `like` is."""
     spec = meshes.replaced(meshes.spec_of(like), 0, meshes.spec_of(route.ids))
-    sharding = meshes.out_sharding(spec, route.ids)
-    values = jnp.zeros((len(route.ids), *like.shape[1:]), dtype, out_sharding=sharding)
-    return Answers(jnp.full_like(route.ids, size), values)
+    values = jnp.zeros((len(route.ids), *like.shape[1:]), dtype)
+    values = meshes.reshard(values, spec, meshes.mesh_of(route.ids))
+    return Answers(meshes.full_like(route.ids, size), values)
 
 
 def run(
@@ -75,7 +75,7 @@ def run(
         answers = [x.answer(old, new) for x, old, new in zip(rounds, loop[1], values, strict=True)]
         return [x.sent for x in rounds], answers, carry
 
-    start = [jnp.zeros_like(route.waiting) for route in routes], answers, carry
+    start = [meshes.full_like(route.waiting, 0) for route in routes], answers, carry
     return jax.lax.while_loop(unfinished, advance, start)[1:]
 
 
@@ -230,7 +230,7 @@ def add(table: jax.Array, ids: jax.Array, slices: jax.Array, axis: int, split: S
         at = Rows(received.ids, axis, split)
         return received.sent, at.put(table, at.take(table) + jnp.moveaxis(received.values, 0, axis))
 
-    start = jnp.zeros_like(route.waiting), table
+    start = meshes.full_like(route.waiting, 0), table
     return jax.lax.while_loop(lambda loop: (loop[0] < route.waiting).any(), add_round, start)[1]
 
 
@@ -249,7 +249,7 @@ def look_up(table: jax.Array, ids: jax.Array, split: Split) -> jax.Array:
     padding = (0, -count % meshes.size(mesh, idle))
     flat = meshes.on_shards(lambda x: jnp.pad(x, padding, constant_values=size), by_id, flat)
     flat = meshes.reshard(flat, [own + idle], mesh)
-    route = AllToAll(flat, jnp.zeros_like(flat, jnp.float32), size, split)
+    route = AllToAll(flat, flat.astype(jnp.float32), size, split)
 
     def read(rounds: list[Round], _: None) -> tuple[list[jax.Array], None]:
         return [Rows(x.ids, 0, split).take(table) for x in rounds], None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optaxx._foundations.types import T, Tree
@@ -66,6 +67,11 @@ def out_sharding(spec: Spec, *operands: jax.Array) -> NamedSharding | None:
 
 def reshard(x: jax.Array, spec: Spec, mesh: AbstractMesh) -> jax.Array:
     return jax.reshard(x, NamedSharding(mesh, partition(spec))) if mesh.explicit_axes else x
+
+
+def full_like(x: jax.Array, value: int) -> jax.Array:
+    """`jnp.full_like`, whose result may lose its explicit axes when no mesh is in context."""
+    return reshard(jnp.full_like(x, value), spec_of(x), mesh_of(x))
 
 
 def replicate(x: jax.Array) -> jax.Array:

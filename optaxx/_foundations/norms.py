@@ -1,7 +1,7 @@
 """Norms in float32 or wider, over every shard of a leaf."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from optaxx._foundations import cpu, meshes
 from optaxx._foundations.dtypes import abs_square, is_half, root, widen
 from optaxx._foundations.merging import coalesced
+from optaxx._foundations.meshes import Axes
 from optaxx._foundations.slices import Leaf, is_sparse
 
 
@@ -37,10 +38,12 @@ def over_shards(partial: jax.Array) -> jax.Array:
     return jax.lax.psum(partial, axes) if axes else partial
 
 
-def over_columns(row_means: jax.Array, state: jax.Array) -> jax.Array:
-    """Inside `shard_map`, completes a mean over the mesh axes that do not split the rows' state."""
-    axes = tuple(a for a in meshes.shard_axes(row_means) if a not in meshes.varying(state))
-    return jax.lax.pmean(row_means, axes) if axes else row_means
+def over_columns(
+    by_row: jax.Array, state: jax.Array, combine: Callable[[jax.Array, Axes], jax.Array]
+) -> jax.Array:
+    """Inside `shard_map`, completes a reduction over the axes that do not split the rows' state."""
+    axes = tuple(a for a in meshes.shard_axes(by_row) if a not in meshes.varying(state))
+    return combine(by_row, axes) if axes else by_row
 
 
 def global_size(x: jax.Array) -> int:

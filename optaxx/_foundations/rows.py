@@ -67,10 +67,11 @@ def add(
     return table.at[_index(ids, axis)].add(_fitted(values, table, axis), **options)
 
 
-def counters(table: jax.Array) -> jax.Array:
-    """An int32 zero for each row, sharded as the rows are."""
+def counters(table: jax.Array, ndim: int = 1) -> jax.Array:
+    """Int32 zeros that are shaped and sharded as the table's first axes: by default, its rows."""
+    shape = table.shape[:ndim]
     if jax.sharding.get_abstract_mesh().manual_axes:  # It must vary as the table does.
-        return jnp.zeros_like(table, jnp.int32, table.shape[:1])
+        return jnp.zeros_like(table, jnp.int32, shape)
     traced = isinstance(table, jax.core.Tracer)
     sharding = (
         meshes.out_sharding(meshes.spec_of(table), table)
@@ -78,11 +79,11 @@ def counters(table: jax.Array) -> jax.Array:
         else getattr(table, "sharding", None)
     )
     if not isinstance(sharding, NamedSharding):
-        return jnp.zeros(table.shape[0], jnp.int32)
-    sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
+        return jnp.zeros(shape, jnp.int32)
+    sharding = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:ndim]))
     if traced:
-        return jnp.zeros(table.shape[0], jnp.int32, out_sharding=sharding)
-    return jnp.zeros(table.shape[0], jnp.int32, device=sharding)
+        return jnp.zeros(shape, jnp.int32, out_sharding=sharding)
+    return jnp.zeros(shape, jnp.int32, device=sharding)
 
 
 class _ScatterOptions(TypedDict):

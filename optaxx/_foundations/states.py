@@ -4,17 +4,27 @@ Users' checkpoints hold these trees, so the fields' names, order and dtypes are 
 format. A change needs a new format version and a migration.
 """
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 
 from optaxx._foundations import bans, traits
 from optaxx._foundations.notes import state
 from optaxx._foundations.traits import Does, Traits
-from optaxx._foundations.types import Tree
+from optaxx._foundations.types import T, Tree
 
 ByPath = dict[str, jax.Array] | jax.Array
 """An array for each of some leaves. See `leaves.by_path`."""
+
+
+class Quantized(NamedTuple, Generic[T]):
+    """What takes the place of a moment under `state_dtype=int8`. See `codes`.
+
+    In a state, both are trees like the parameters. A leaf that is kept as floats has no scales.
+    """
+
+    codes: T
+    scales: T  # Shaped as the first axes of the codes are.
 
 
 @state
@@ -169,6 +179,17 @@ class MasterState(NamedTuple):
 
     def traits(self) -> Traits:
         return Traits(bans=bans.final("master_weights") if jax.tree.leaves(self.master) else ())
+
+
+@state
+class RoundingState(NamedTuple):
+    count: jax.Array  # It seeds the noise.
+    correction: Tree  # The third byte of each 24-bit weight, and `None` for any other.
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        wrapper = "master_weights" if jax.tree.leaves(self.correction) else "stochastic_rounding"
+        return Traits(bans=bans.final(wrapper), steps=("count",))
 
 
 @state

@@ -3,25 +3,43 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from optaxx._foundations import boxes, checks, cpu, paths, rows
+from optaxx._foundations import boxes, checks, codes, cpu, norms, paths, rows
 from optaxx._foundations.dtypes import is_half, shape_of, wide_dtype, widen
+from optaxx._foundations.leaves import per_weight
+from optaxx._foundations.noise import Seed
+from optaxx._foundations.states import Quantized
 from optaxx._foundations.types import Scalar, Tree
-from optaxx._foundations.window import Window
+from optaxx._foundations.verdict import Verdict
+
+Stored: TypeAlias = jax.Array | Quantized[jax.Array]
+"""One slot of one weight."""
+
+# Int8 is for leaves of this many entries, with rows of this many. A scale is shared by the
+# fewest last axes that hold `_GROUP` entries, and never by two rows.
+_LARGE, _WIDE, _GROUP = 4096, 8, 64
 
 
-class Seed(NamedTuple):
-    """All that the random rounding of an array depends on."""
+class Slot(NamedTuple):
+    """One array of state for each weight.
 
-    count: jax.Array  # The step.
-    stream: int  # A number for each array.
-    window: Window | None = None  # The table, if the array is some of its rows.
+    `advance` takes the old value and the gradient. Given bounds on the magnitudes of those two,
+    it must give a bound on the magnitude of the new value.
+    """
+
+    advance: Callable[[jax.Array, jax.Array], jax.Array]
+    real: bool = False  # Whether it is a magnitude, and so real for a complex weight.
+    squared: bool = False  # Whether that magnitude is in units of the gradient squared.
+    grows: bool = False  # Whether it never decays.
+    linear: bool = False  # Whether `advance` is. Then a sparse gradient is added by its rows.
+    start: Scalar = 0.0
+    by_row: bool = False  # One number for each row of a matrix. `advance` gets the row's RMS.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,53 +51,118 @@ class Format:
     exact = True
     """Whether values are stored as they are, so that a sparse gradient can be added in place."""
 
-    def first(self, weight: jax.Array, value: Scalar, *, by_row: bool) -> jax.Array:
-        """The first state of a weight, or of each of its rows, sharded as those are."""
-        dtype = self.dtype or wide_dtype(weight)
-        zeros = rows.counters(weight).astype(dtype) if by_row else jnp.zeros_like(weight, dtype)
-        return zeros if checks.is_zero(value) else zeros + jnp.asarray(value, dtype)
+    def first(self, slot: Slot, params: Tree) -> Tree:
+        """The first state, sharded as the weights are."""
+        return per_weight(lambda w: _first(slot, w, self.dtype or wide_dtype(w)), params)
 
-    def decode(self, stored: jax.Array) -> jax.Array:
-        return widen(stored)
-
-    def encode(self, x: jax.Array, seed: Seed) -> jax.Array:
-        return x.astype(self.dtype)
+    def advance(
+        self, slot: Slot, old: Stored, g: jax.Array, seed: Seed, verdict: Verdict
+    ) -> Stored:
+        """The slot after a step."""
+        return verdict.keep(slot.advance(decode(old), g).astype(self.dtype), entries(old))
 
 
 class StochasticBfloat16(Format):
     """bfloat16, rounded up or down at random, without bias.
 
     Rounding to nearest would lose any change under 1/512 of the value, such as one step
-    of an average with rate 0.999. The noise is a hash of the step, the entry's position
-    and the stream, so it needs no key and is the same on any mesh and after a resume.
+    of an average with rate 0.999.
     """
 
     exact = False
 
-    def encode(self, x: jax.Array, seed: Seed) -> jax.Array:
-        if jnp.iscomplexobj(x):
-            raise ValueError("state_dtype=bfloat16 cannot hold complex moments.")
-        cut = _cut(x.astype(jnp.float32), _noise(x.shape, seed))
+    def advance(
+        self, slot: Slot, old: Stored, g: jax.Array, seed: Seed, verdict: Verdict
+    ) -> Stored:
+        x = _real(slot.advance(decode(old), g), "bfloat16")
+        rounded = _cut(x.astype(jnp.float32), seed.bits(x.shape)).astype(self.dtype)
+        new = verdict.keep(rounded, entries(old))
         # Without the barrier, XLA rounds again in every consumer, from a copy of the old state.
-        return cpu.on_one_cpu(jax.lax.optimization_barrier, lambda x: x, cut.astype(self.dtype))
+        return cpu.on_one_cpu(jax.lax.optimization_barrier, lambda x: x, new)
+
+
+class Int8(Format):
+    """A byte for each entry and a scale for each row, rounded at random, without bias.
+
+    The scale is the same slot, advanced with the row's largest gradient. That bounds the row
+    before its new values are known, so the state is read only once. And a row that only decays
+    keeps its codes, so it gathers no noise. In a slot that never decays, an idle entry must keep
+    its value while the others grow, so there the scale is a power of two.
+    """
+
+    exact = False
+
+    def first(self, slot: Slot, params: Tree) -> Quantized[Tree]:
+        def scales(w: jax.Array) -> jax.Array | None:
+            shape = shape_of(w)
+            if slot.by_row or math.prod(shape) < _LARGE or math.prod(shape[1:]) < _WIDE:
+                return None
+            axes = (n for n in range(1, len(shape)) if math.prod(shape[n:]) >= _GROUP)
+            zeros = rows.counters(w, max(axes, default=1)).astype(jnp.float32)
+            return zeros + jnp.asarray(slot.start, jnp.float32)
+
+        def values(w: jax.Array) -> jax.Array:
+            if scales(w) is not None:
+                dtype = np.uint8 if slot.squared else np.int8
+                return jnp.full_like(
+                    w, 0 if checks.is_zero(slot.start) else np.iinfo(dtype).max, dtype
+                )
+            small = slot.by_row or math.prod(shape_of(w)) < _LARGE
+            return _first(slot, w, wide_dtype(w) if small else jnp.dtype(jnp.bfloat16))
+
+        return Quantized(per_weight(values, params), per_weight(scales, params))
+
+    def advance(
+        self, slot: Slot, old: Stored, g: jax.Array, seed: Seed, verdict: Verdict
+    ) -> Stored:
+        assert isinstance(old, Quantized)
+        x = _real(slot.advance(decode(old), g), "int8")
+        largest = codes.largest(x if slot.grows else g, old.scales)
+        largest = norms.over_columns(largest, old.scales, jax.lax.pmax)
+        scales = codes.power_above(largest) if slot.grows else slot.advance(old.scales, largest)
+        # A divisor that became zero, under a first moment that did not, would throw the weight.
+        new = codes.encode(x, scales, old.codes.dtype, seed.bits(x.shape), floor=slot.real)
+
+        def in_place(new: jax.Array) -> jax.Array:
+            # XLA does not repeat a select in its consumers, from a copy of the old codes.
+            skip = seed.count < 0 if verdict.skip is None else verdict.skip
+            return jax.lax.optimization_barrier(jnp.where(skip, old.codes, new.astype(self.dtype)))
+
+        def plain(new: jax.Array) -> jax.Array:
+            # To select among bytes, a TPU would copy the old ones.
+            return verdict.keep(new, old.codes.astype(new.dtype)).astype(self.dtype)
+
+        return Quantized(cpu.on_one_cpu(in_place, plain, new), verdict.keep(scales, old.scales))
 
 
 def requested(state_dtype: DTypeLike | None) -> Format:
     """The format that the argument `state_dtype` names."""
     if state_dtype is None:
         return Format()
-    for dtype in map(jnp.dtype, (jnp.bfloat16, jnp.float32, jnp.float64)):
+    for dtype in map(jnp.dtype, (jnp.int8, jnp.bfloat16, jnp.float32, jnp.float64)):
         if dtype == state_dtype:
             return of(jax.dtypes.canonicalize_dtype(dtype))
     raise ValueError(
-        f"state_dtype must be bfloat16, float32 or float64, got {state_dtype!r}. "
+        f"state_dtype must be int8, bfloat16, float32 or float64, got {state_dtype!r}. "
         "(Squared gradients underflow in float16.)"
     )
 
 
 def of(dtype: np.dtype) -> Format:
-    """The format of an array of state that has this dtype."""
+    """The format of a slot whose `entries` have this dtype."""
+    if dtype.kind in "iu":
+        return Int8(dtype)
     return StochasticBfloat16(dtype) if dtype == jnp.bfloat16 else Format(dtype)
+
+
+def entries(stored: Stored) -> jax.Array:
+    """The array that has an entry for each value."""
+    return stored.codes if isinstance(stored, Quantized) else stored
+
+
+def decode(stored: Stored) -> jax.Array:
+    """The values, in float32 or wider."""
+    return codes.decode(stored) if isinstance(stored, Quantized) else widen(stored)
 
 
 def init_wide(init: Callable[[Tree], Tree], params: Tree) -> Tree:
@@ -113,20 +196,22 @@ def _cut(x: jax.Array, noise: jax.Array) -> jax.Array:
 _cut.defjvps(lambda dx, *_: dx, None)  # On average it changes nothing.
 
 
-def _noise(shape: tuple[int, ...], seed: Seed) -> jax.Array:
-    count, stream, window = seed
-    position, whole = jnp.zeros(shape, jnp.uint32), window.table.shape if window else shape
-    for axis in range(len(shape)):
-        index = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
-        if window and axis == window.rows.axis:
-            index = jax.lax.broadcast_in_dim(window.rows.ids.astype(jnp.uint32), shape, (axis,))
-        position += index * np.uint32(math.prod(whole[axis + 1 :]) % 2**32)
-    # The seed comes last. Added to one axis first, it would be a kernel of its own.
-    return _mix(position + _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream)))
+def _first(slot: Slot, weight: jax.Array, dtype: np.dtype) -> jax.Array:
+    by_row = slot.by_row and len(shape_of(weight)) > 1
+    x = rows.counters(weight).astype(dtype) if by_row else jnp.zeros_like(weight, dtype)
+    x = x if checks.is_zero(slot.start) else x + jnp.asarray(slot.start, dtype)
+    return x.real if slot.real else x
 
 
-def _mix(x: jax.Array) -> jax.Array:
-    """The 32-bit finaliser of MurmurHash3."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+def _real(x: jax.Array, name: str) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        raise ValueError(f"state_dtype={name} cannot hold complex moments.")
+    return x
+
+
+def decoded(field: Tree) -> dict[str, jax.Array]:
+    """The floats of one slot, by the path of their weight."""
+    if not isinstance(field, Quantized):
+        return paths.named(field)
+    values, scales = map(paths.named, field)
+    return values | {k: decode(Quantized(values[k], x)) for k, x in scales.items()}

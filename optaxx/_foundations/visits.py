@@ -68,7 +68,7 @@ def at_once(
         block = Block(Rows(merged.indices, x.axis), merged.values)
         return block, lambda values: with_values(merged, widen(values))
     route, answers = _route(x, table, split, at_once=True)
-    only = route.deliver(jnp.zeros_like(route.waiting))
+    only = route.deliver(meshes.full_like(route.waiting, 0))
 
     def reply(values: jax.Array) -> IndexedSlices:
         return from_answers(only.answer(answers, jnp.moveaxis(values, x.axis, 0)), x)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 
 from optaxx._foundations import cpu, notes
+from optaxx._foundations.memo import Memo
 from optaxx._foundations.owned import Rows
 from optaxx._foundations.types import T, Tree
 
@@ -31,6 +32,9 @@ class Window:
 
     def write(self, new_rows: jax.Array) -> "Window":
         return Window(self.rows.put(self.table, new_rows), self.rows)
+
+
+WEIGHTS = Memo[Window]("the window of a block of weights")
 
 
 class _Offered(NamedTuple):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import boxes, nesting, paths, states
+from optaxx._foundations import boxes, copies, nesting, paths, states
 from optaxx._foundations.display import Text, nbytes, size_in_words
-from optaxx._foundations.dtypes import wide_dtype
+from optaxx._foundations.dtypes import is_half, wide_dtype
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
 from optaxx._foundations.ownership import owners
@@ -30,6 +30,9 @@ def summary(
     It works for any optimizer, by watching 32 steps on stand-in weights: a leaf decays if
     it moves with no gradient, and is frozen if it does not move with one. So it takes the
     memory of training, and an optimizer that waits longer than that looks frozen.
+
+    A last line names any half-precision weights that are trained with neither `master_weights`
+    nor `stochastic_rounding`.
 
     Args:
         optimizer: The whole optimizer.
@@ -73,7 +76,14 @@ def summary(
         )
     rows.append(("total", "", "", "", "", size_in_words(nbytes(state))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return Text("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    looked_after, trained = copies.keepers(state), zip(leaves.names, leaves, trains, strict=True)
+    if coarse := [k for k, w, moves in trained if moves and is_half(w) and k not in looked_after]:
+        lines.append(
+            "Small steps are rounded away from these half-precision weights: "
+            f"{paths.preview(coarse)}. Use master_weights or stochastic_rounding."
+        )
+    return Text("\n".join(lines))
 
 
 def _moves(optimizer: Inner, leaves: Leaves) -> list[jax.Array]:

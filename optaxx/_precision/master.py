@@ -1,36 +1,48 @@
-"""Float32 master copies of half-precision weights."""
+"""Training half-precision weights without losing their small steps."""
+
+import functools
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import nesting, visits
-from optaxx._foundations.copies import SOURCES, refreshed, wide_copy
+from optaxx._foundations import checks, copies, cpu, nesting, visits, window
+from optaxx._foundations.copies import SOURCES, Weight, wide_copy
 from optaxx._foundations.dtypes import distance, is_half, widen
 from optaxx._foundations.leaves import Leaves, per_weight
-from optaxx._foundations.slices import Leaf, is_sparse, map_values
-from optaxx._foundations.states import MasterState
-from optaxx._foundations.transform import as_inner, transformation
+from optaxx._foundations.noise import Seed
+from optaxx._foundations.slices import IndexedSlices, Leaf, is_sparse, map_values
+from optaxx._foundations.states import MasterState, RoundingState
+from optaxx._foundations.transform import Inner, Transformation, as_inner, transformation
 from optaxx._foundations.types import Tree
 from optaxx._foundations.verdict import Verdict
+from optaxx._foundations.window import Window
 
 
 def master_weights(
-    inner: optax.GradientTransformation | optax.MultiSteps,
+    inner: optax.GradientTransformation | optax.MultiSteps, *, bits: int = 32
 ) -> optax.GradientTransformationExtraArgs:
-    """Trains float32 copies of the half-precision leaves (Micikevicius et al., 2018).
+    """Trains precise copies of the half-precision leaves (Micikevicius et al., 2018).
 
     A step smaller than half a weight's last digit is otherwise lost. `inner` sees float32
     weights and gradients, and the updates take each weight to its rounded copy, so no link
     may change them afterwards. Wider leaves get no copy.
 
-    A weight that no longer equals its rounded copy was changed from outside, say by
-    loading it after `init`. It is kept, and the copy restarts from it.
+    A weight that is changed from outside, say by loading it after `init`, is kept. A float32 copy
+    restarts from it. A 24-bit one is within half a last digit of it. To load or save all the
+    digits, use `set_master_weights` and `get_master_weights`.
 
     Args:
         inner: A whole optimizer, learning rate included.
+        bits: 32 keeps a float32 copy, in four bytes of state. 24 keeps one byte, which extends
+            the weight by eight bits, and is rounded stochastically.
+
+    Returns:
+        A gradient transformation.
 
     Raises:
-        ValueError: If `update` gets no parameters.
+        ValueError: If `bits` is neither of those, or `update` gets no parameters.
 
     Examples:
         >>> tx, w = master_weights(optaxx.sgd(2**-10)), jnp.ones(1, jnp.bfloat16)
@@ -41,64 +53,122 @@ def master_weights(
         >>> print(w)
         [0.984375]
     """
-    checked = as_inner("inner", inner)
+    return _wrap(as_inner("inner", inner), checks.choice("bits", bits, (32, 24)))
 
-    def init(params: Tree) -> MasterState:
-        master = per_weight(lambda p: wide_copy(p) if is_half(p) else None, params)
+
+def stochastic_rounding(
+    inner: optax.GradientTransformation | optax.MultiSteps,
+) -> optax.GradientTransformationExtraArgs:
+    """Rounds half-precision weights up or down at random, so that small steps count on average.
+
+    It keeps no copy of the weights (Gupta et al., 2015). A step of a tenth of a weight's last
+    digit moves it by a whole digit, one time in ten. The noise is a hash of the step and the
+    weight's path and position, so it needs no key and is the same on every replica.
+
+    `inner` sees float32 weights and gradients. The updates take each weight to its rounded
+    value, so no link may change them afterwards. Wider leaves are left as they are.
+
+    Args:
+        inner: A whole optimizer, learning rate included.
+
+    Returns:
+        A gradient transformation.
+
+    Raises:
+        ValueError: If `update` gets no parameters.
+
+    Examples:
+        >>> tx, w = stochastic_rounding(optax.sgd(0.001)), jnp.ones(10_000, jnp.bfloat16)
+        >>> w = optax.apply_updates(w, tx.update(w, tx.init(w), w)[0])
+        >>> print(f"{w.mean(dtype=jnp.float32):.4f}")
+        0.9990
+    """
+    return _wrap(as_inner("inner", inner), 16)
+
+
+def _wrap(inner: Inner, bits: int) -> Transformation:
+    def first_extra(weight: jax.Array) -> jax.Array | None:
+        if bits == 16 or not is_half(weight):
+            return None
+        return wide_copy(weight) if bits == 32 else jnp.zeros_like(weight, jnp.int8)
+
+    def init(params: Tree) -> MasterState | RoundingState:
         wide = jax.tree.map(lambda p: widen(p) if is_half(p) else p, params)
-        return nesting.check_order(MasterState(master, checked.init(wide)))
+        fields, count = (per_weight(first_extra, params), inner.init(wide)), jnp.zeros((), "int32")
+        state = MasterState(*fields) if bits == 32 else RoundingState(count, *fields)
+        return nesting.check_order(state)
 
     def update(
-        updates: Tree, state: MasterState, params: Tree = None, **extra: object
-    ) -> tuple[Tree, MasterState]:
+        updates: Tree, state: MasterState | RoundingState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, MasterState | RoundingState]:
         grads, verdict = Leaves(updates, params), Verdict.of(state)
-        weights = grads.weights("master_weights")
-        masters = grads.optional(state.master)
-        for i, (master, weight) in enumerate(zip(masters, weights, strict=True)):
-            if master is None and is_half(weight):
+        values = grads.weights("stochastic_rounding" if bits == 16 else "master_weights")
+        extras = grads.optional(copies.extras_in(state))
+        halves = {
+            i: w
+            for i, w in enumerate(map(Weight, values, extras))
+            if is_half(w.value) or w.extra is not None
+        }
+        for i, weight in halves.items():
+            if weight.extra is None and bits > 16:
                 raise ValueError(
-                    f"{grads.names[i]!r} is {weight.dtype} now, but was wider at init, "
+                    f"{grads.names[i]!r} is {weight.value.dtype} now, but was wider at init, "
                     "so it has no master copy. Cast the weights before init."
                 )
-        current = [
-            weight if master is None else refreshed(master, weight)
-            for master, weight in zip(masters, weights, strict=True)
-        ]
-        tables = [
-            (current[i], (master, weights[i]))
-            for i, (g, master) in enumerate(zip(grads, masters, strict=True))
-            if is_sparse(g) and master is not None
-        ]
-        with SOURCES.holding(tables):
-            out, inner_state = checked.update(
+        precise = [halves[i].precise() if i in halves else x for i, x in enumerate(values)]
+        tables = [i for i, g in enumerate(grads) if is_sparse(g) and i in halves]
+        with SOURCES.holding((precise[i], halves[i]) for i in tables):
+            out, inner_state = inner.update(
                 grads.replace(map_values(widen, g) for g in grads),
                 state.inner_state,
-                grads.replace(current, params),
+                grads.replace(precise, params),
                 **extra,
             )
         steps: list[Leaf] = [*grads.of(out)]
-        for i, master in enumerate(masters):
-            if master is not None:
-                steps[i], masters[i] = _follow(steps[i], master, weights[i], verdict)
-        master = grads.replace(masters, state.master)
-        return grads.replace(steps, out), verdict.vouch(MasterState(master, inner_state), "master")
+        last = None
+        for i, weight in halves.items():
+            seed = functools.partial(copies.seed, state, grads.names[i])
+            if is_sparse(step := steps[i]):
+                steps[i], extras[i] = _follow_rows(step, weight, seed, verdict)
+                continue
+            # A skipped step leaves the same precise weight, in a form that needs no old buffer.
+            target = verdict.keep(precise[i] + step, precise[i])
+            if bits == 24 and isinstance(state, RoundingState) and target.size >= cpu.SMALL:
+                target = last = _in_turn(target, last, state.count)
+            new = weight.moved_to(target, seed(window.WEIGHTS.get(weight.value)))
+            steps[i], extras[i] = distance(new.value, weight.value), new.extra
+        fields = grads.replace(extras, copies.extras_in(state)), inner_state
+        if isinstance(state, MasterState):
+            return grads.replace(steps, out), verdict.vouch(MasterState(*fields), "master")
+        new_state = RoundingState(optax.safe_increment(state.count), *fields)
+        return grads.replace(steps, out), verdict.vouch(new_state, "correction")
 
     return transformation(init, update)
 
 
-def _follow(
-    step: Leaf, master: jax.Array, weight: jax.Array, verdict: Verdict
-) -> tuple[Leaf, jax.Array]:
-    """Moves the copy by `step`. Returns the weight's update, and the new copy."""
-    if not is_sparse(step):
-        # A skipped step refreshes too, as the next would. That frees the old buffer early.
-        current = refreshed(master, weight)
-        master = verdict.keep(current + step, current).astype(master.dtype)
-        return distance(master, weight), master
+def _in_turn(target: jax.Array, last: jax.Array | None, count: jax.Array) -> jax.Array:
+    """A CPU stores each target, to write both parts of the weight. They can share one buffer."""
 
-    def on_rows(block: visits.Block, master: jax.Array) -> tuple[jax.Array, jax.Array]:
-        at, old = block.rows, block.rows.take(weight)
-        master = verdict.put(master, at, refreshed(at.take(master), old) + block.values)
-        return distance(at.take(master), old), master
+    def after_last(x: jax.Array) -> jax.Array:
+        return cpu.after(count if last is None else count | (last.ravel()[0] > 0), x)
 
-    return visits.visit(on_rows, step, master, master)
+    return cpu.on_one_cpu(after_last, lambda x: x, target)
+
+
+def _follow_rows(
+    step: IndexedSlices, weight: Weight, seed: Callable[[Window], Seed | None], verdict: Verdict
+) -> tuple[Leaf, jax.Array | None]:
+    """Moves some rows of the precise weight. Returns the weight's update, and its new extra."""
+
+    def on_rows(block: visits.Block, extra: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+        at = block.rows
+        old: Weight = jax.tree.map(at.take, Weight(weight.value, extra))
+        new = old.moved_to(old.precise() + block.values, seed(Window(weight.value, at)))
+        if extra is None or new.extra is None:
+            return distance(new.value, old.value), None
+        extra = verdict.put(extra, at, new.extra)
+        # With the copy read back from its table, XLA needs no buffer for the old rows.
+        return distance(new.value if extra.dtype == jnp.int8 else at.take(extra), old.value), extra
+
+    home = weight.value if weight.extra is None else weight.extra
+    return visits.visit(on_rows, step, home, weight.extra)

@@ -7,8 +7,9 @@ from jax.typing import DTypeLike
 from optaxx._foundations import checks
 from optaxx._foundations.dtypes import abs_square, like, root
 from optaxx._foundations.states import AdagradState
+from optaxx._foundations.storage import Slot
 from optaxx._foundations.types import Scalar
-from optaxx._rules.elementwise import Slot, Step, elementwise
+from optaxx._rules.elementwise import Step, elementwise
 
 
 def scale_by_adagrad(
@@ -38,7 +39,7 @@ def scale_by_adagrad(
         eps_placement: One of the two above.
         row_wise: Keep one sum for each row of a leaf with two or more axes, as FBGEMM does.
             Vectors still get one for each entry.
-        state_dtype: The sums' dtype. bfloat16 is rounded stochastically.
+        state_dtype: The sums' dtype. bfloat16 and int8 are rounded stochastically.
 
     Returns:
         A gradient transformation.
@@ -64,6 +65,8 @@ def scale_by_adagrad(
     slot = Slot(
         lambda total, g: total + abs_square(g),
         real=True,
+        squared=True,
+        grows=True,
         start=start,
         by_row=checks.boolean("row_wise", row_wise),
     )

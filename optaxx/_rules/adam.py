@@ -39,7 +39,7 @@ def scale_by_adam(
         bias_correction: Whether to divide by `1 - b**t`. DeBERTa does not.
         eps_placement: `"after_correction"` as above, or `"before_correction"` to divide by
             `(sqrt(v) + eps) / sqrt(1 - b2**t)`, as `torch.optim.SparseAdam` does.
-        state_dtype: The moments' dtype. bfloat16 is rounded stochastically.
+        state_dtype: The moments' dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range, or is a half-precision array.

@@ -8,9 +8,10 @@ from jax.typing import DTypeLike
 from optaxx._foundations import checks
 from optaxx._foundations.dtypes import like
 from optaxx._foundations.states import AdamaxState
+from optaxx._foundations.storage import Slot
 from optaxx._foundations.types import Scalar
 from optaxx._rules import moments
-from optaxx._rules.elementwise import Formula, Slot, Step, elementwise
+from optaxx._rules.elementwise import Formula, Step, elementwise
 
 _PLACEMENTS = ("decay", "gradient", "denominator")
 
@@ -41,7 +42,7 @@ def scale_by_adamax(
         eps: Keeps the denominator above zero.
         eps_placement: One of the three above. They differ where gradients are near `eps`.
         bias_correction: Whether to divide by `1 - b1**t`. DeBERTa does not.
-        state_dtype: The moments' dtype. bfloat16 is rounded stochastically.
+        state_dtype: The moments' dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range, or is a half-precision array.

@@ -4,9 +4,8 @@ A rule gives its slots and its formula, for one dense leaf in float32 or wider. 
 the rest: trees, sparse gradients, skipped steps, and the format in which the slots are stored.
 """
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,11 @@ import optax
 from jax.typing import DTypeLike
 
 from optaxx._foundations import norms, rows, storage, visits, window
-from optaxx._foundations.dtypes import abs_square, root, shape_of, widen
+from optaxx._foundations.dtypes import abs_square, root, widen
 from optaxx._foundations.duplicates import Repeats
-from optaxx._foundations.leaves import Leaves, per_weight
+from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.merging import repeats_of
+from optaxx._foundations.noise import Seed
 from optaxx._foundations.owned import Rows
 from optaxx._foundations.slices import (
     IndexedSlices,
@@ -29,20 +29,12 @@ from optaxx._foundations.slices import (
     map_values,
     zeroed_if,
 )
+from optaxx._foundations.states import Quantized
+from optaxx._foundations.storage import Slot, Stored, entries
 from optaxx._foundations.transform import Transformation, transformation
-from optaxx._foundations.types import Scalar, Tree
+from optaxx._foundations.types import Tree
 from optaxx._foundations.verdict import Verdict
 from optaxx._foundations.window import Window
-
-
-class Slot(NamedTuple):
-    """One array of state for each weight."""
-
-    advance: Callable[[jax.Array, jax.Array], jax.Array]  # From the old value and the gradient.
-    real: bool = False  # Whether it is real for a complex weight.
-    linear: bool = False  # Whether `advance` is. Then a sparse gradient is added by its rows.
-    start: Scalar = 0.0
-    by_row: bool = False  # One number for each row of a matrix. `advance` gets the row's RMS.
 
 
 class Step(NamedTuple):
@@ -55,6 +47,7 @@ class Step(NamedTuple):
 
 
 Formula = Callable[[Step], jax.Array]
+_Home = Window | Quantized[Window]  # Where some rows of a slot came from.
 
 
 class _Counted(Protocol):
@@ -87,29 +80,26 @@ def elementwise(
     fresh = storage.requested(state_dtype)
 
     def init(params: Tree) -> S:
-        def first(slot: Slot, w: jax.Array) -> jax.Array:
-            x = fresh.first(w, slot.start, by_row=slot.by_row and len(shape_of(w)) > 1)
-            return x.real if slot.real else x
-
-        trees = {
-            name: per_weight(functools.partial(first, slot), params) for name, slot in slots.items()
-        }
+        trees = {name: fresh.first(slot, params) for name, slot in slots.items()}
         return make_state(count=jnp.zeros((), jnp.int32), **trees)
 
     def update(updates: Tree, state: S, params: Tree = None, **extra: object) -> tuple[Tree, S]:
         grads, verdict = Leaves(updates, params), Verdict.of(state)
         count = optax.safe_increment(state.count)
         rule = _Rule(list(slots.values()), formula_at(count.astype(float)), verdict, count)
-        stored = {name: grads.of(getattr(state, name), by_row=slots[name].by_row) for name in slots}
-        homes = {name: grads.objects(window.offered(state, name)) for name in slots}
+        for name, slot in slots.items():
+            _check_shapes(grads, getattr(state, name), slot)
+        stored = {name: _by_leaf(grads, getattr(state, name)) for name in slots}
+        homes: dict[str, list[object]] = {
+            name: [*_by_leaf(grads, window.offered(state, name))] for name in slots
+        }
 
         out, repeats = [], repeats_of(list(grads)) if rests else []
         for i, g in enumerate(grads):
             before = [stored[name][i] for name in slots]
-            offered = [
-                home if isinstance(home := homes[name][i], Window) else None for name in slots
-            ]
-            if rests and is_sparse(g) and (g.axis == 0 or all(x.ndim == g.ndim for x in before)):
+            offered = [_as_home(homes[name][i]) for name in slots]
+            arrays = jax.tree.leaves(before)
+            if rests and is_sparse(g) and (g.axis == 0 or all(x.ndim == g.ndim for x in arrays)):
                 direction, after = rule.on_rows(i, g, before, repeats[i])
             else:
                 direction, after, offered = rule.on_all(i, g, before, offered)
@@ -117,8 +107,8 @@ def elementwise(
             for name, x, home in zip(slots, after, offered, strict=True):
                 stored[name][i], homes[name][i] = x, home or x
 
-        def trees(leaves: Mapping[str, list[jax.Array] | list[object]]) -> dict[str, Tree]:
-            return {name: grads.replace(leaves[name], getattr(state, name)) for name in slots}
+        def trees(leaves: Mapping[str, Sequence[object]]) -> dict[str, Tree]:
+            return {name: _as_tree(grads, leaves[name], getattr(state, name)) for name in slots}
 
         new_state = verdict.vouch(make_state(count=count, **trees(stored)), *slots)
         return grads.replace(out), window.report(new_state, state, trees(homes))
@@ -135,32 +125,28 @@ class _Rule(NamedTuple):
     count: jax.Array
 
     def on_all(
-        self, i: int, g: Leaf, stored: list[jax.Array], homes: list[Window | None]
-    ) -> tuple[jax.Array, list[jax.Array], list[Window | None]]:
-        """Steps every entry. A slot that is a window is written to its table at once."""
-        if is_sparse(g) and stored[0].ndim < g.ndim:
+        self, i: int, g: Leaf, stored: list[Stored], homes: list[_Home | None]
+    ) -> tuple[jax.Array, list[Stored], list[_Home | None]]:
+        """Steps every entry. A slot whose home is a window is written to its table at once."""
+        if is_sparse(g) and entries(stored[0]).ndim < g.ndim:
             g = map_values(widen, g).to_dense()
-        gradient = dense(g, stored[0])
+        gradient = dense(g, storage.decode(stored[0])) if is_sparse(g) else widen(g)
         after, homes = [], list(homes)
         for k, (slot, x, home) in enumerate(zip(self.slots, stored, homes, strict=True)):
-            kept_as = storage.of(x.dtype)
-            if slot.linear and kept_as.exact and is_sparse(g):
-                new = self._add_rows(slot, kept_as.decode(x), g)
+            if slot.linear and storage.of(entries(x).dtype).exact and is_sparse(g):
+                new = self._add_rows(slot, storage.decode(x), g)
             else:
-                new = self._advance(
-                    i, k, x, gradient if x.ndim == gradient.ndim else _rms(gradient, x), home
-                )
-            if home:
-                homes[k] = home = home.write(new)
-                new = home.read_back(new)
+                new = self._advance(i, k, x, gradient, home)
+            if home is not None:
+                homes[k], new = _written(home, new)
             after.append(new)
         return self._direction(gradient, stored, after, map_values(widen, g)), after, homes
 
     def on_rows(
-        self, i: int, g: IndexedSlices, stored: list[jax.Array], repeats: Repeats | None
-    ) -> tuple[IndexedSlices, list[jax.Array]]:
+        self, i: int, g: IndexedSlices, stored: list[Stored], repeats: Repeats | None
+    ) -> tuple[IndexedSlices, list[Stored]]:
         """Steps the touched rows of a rule that rests."""
-        if repeats and (bags := as_bags(g)) and all(x.ndim < g.ndim for x in stored):
+        if repeats and (bags := as_bags(g)) and all(entries(x).ndim < g.ndim for x in stored):
             # Each row's direction is its gradient times one number, so the bags stay bags.
             ids, placed = repeats[0], bags.renumbered(repeats)
             rms = root(placed.mean_squares(len(ids)))
@@ -171,33 +157,28 @@ class _Rule(NamedTuple):
             weights = factors if bags.weights is None else factors * bags.weights
             return from_bags(bags._replace(weights=weights), g.shape), tables
 
-        def step(block: visits.Block, tables: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+        def step(block: visits.Block, tables: list[Stored]) -> tuple[jax.Array, list[Stored]]:
             before, after, tables = self._write_rows(i, tables, *block)
             return self._direction(block.values, before, after), tables
 
-        return visits.visit(step, g, stored[0], stored, repeats)
+        return visits.visit(step, g, entries(stored[0]), stored, repeats)
 
     def _write_rows(
-        self, i: int, stored: list[jax.Array], at: Rows, g: jax.Array
-    ) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
+        self, i: int, stored: list[Stored], at: Rows, g: jax.Array
+    ) -> tuple[list[Stored], list[Stored], list[Stored]]:
         """Each slot's old rows, its new rows, and its table with those."""
-        before, after, tables = [], [], []
-        for k, table in enumerate(stored):
-            home = Window(table, at)
-            before.append(old := home.read())
-            new = self._advance(i, k, old, g if old.ndim == g.ndim else _rms(g, old), home)
-            home = home.write(new)
-            after.append(home.read_back(new))
-            tables.append(home.table)
-        return before, after, tables
+        homes = jax.tree.map(lambda table: Window(table, at), stored)
+        before, after = jax.tree.map(Window.read, homes), []
+        for k, old in enumerate(before):
+            homes[k], new = _written(homes[k], self._advance(i, k, old, g, homes[k]))
+            after.append(new)
+        return before, after, jax.tree.map(lambda home: home.table, homes)
 
-    def _advance(
-        self, i: int, k: int, stored: jax.Array, g: jax.Array, rows_of: Window | None
-    ) -> jax.Array:
-        kept_as = storage.of(stored.dtype)
-        new = self.slots[k].advance(kept_as.decode(stored), g)
-        seed = storage.Seed(self.count, len(self.slots) * i + k, rows_of)
-        return self.verdict.keep(kept_as.encode(new, seed), stored)
+    def _advance(self, i: int, k: int, stored: Stored, g: jax.Array, home: _Home | None) -> Stored:
+        old = entries(stored)
+        seed = Seed(self.count, len(self.slots) * i + k, next(iter(jax.tree.leaves(home)), None))
+        g = g if old.ndim == g.ndim else _rms(g, old)
+        return storage.of(old.dtype).advance(self.slots[k], stored, g, seed, self.verdict)
 
     def _add_rows(self, slot: Slot, old: jax.Array, g: IndexedSlices) -> jax.Array:
         # Skipping ahead of the scatter leaves it free to work in place.
@@ -207,12 +188,12 @@ class _Rule(NamedTuple):
         return added + self.verdict.keep(slot.advance(old, zero), old)
 
     def _direction(
-        self, g: jax.Array, old: list[jax.Array], new: list[jax.Array], addend: Leaf | None = None
+        self, g: jax.Array, old: list[Stored], new: list[Stored], addend: Leaf | None = None
     ) -> jax.Array:
         """From what is stored, so that XLA can update the state in place."""
 
-        def value(slot: Slot, stored: jax.Array) -> jax.Array:
-            x = storage.of(stored.dtype).decode(stored)
+        def value(slot: Slot, stored: Stored) -> jax.Array:
+            x = storage.decode(stored)
             x = x if x.ndim == g.ndim else jnp.expand_dims(x, tuple(range(1, g.ndim)))
             return x if slot.real else x.astype(jnp.promote_types(x.dtype, g.dtype))
 
@@ -220,6 +201,39 @@ class _Rule(NamedTuple):
         return self.formula(Step(g, before, after, g if addend is None else addend))
 
 
+def _check_shapes(grads: Leaves, field: Tree, slot: Slot) -> None:
+    if isinstance(field, Quantized):
+        field = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, float), field.codes)
+    grads.of(field, by_row=slot.by_row)
+
+
+def _by_leaf(grads: Leaves, field: Tree) -> list[Stored]:
+    """A field of the state as a list, with the scales of each leaf next to its codes."""
+    if not isinstance(field, Quantized):
+        return cast(list[Stored], grads.objects(field))
+    pairs = zip(*map(grads.objects, field), strict=True)
+    return [cast(Stored, x) if scales is None else Quantized(x, scales) for x, scales in pairs]
+
+
+def _as_tree(grads: Leaves, leaves: Sequence[object], field: Tree) -> Tree:
+    """Undoes `_by_leaf`."""
+    if not isinstance(field, Quantized):
+        return grads.replace(leaves, field)
+    pairs = [x if isinstance(x, Quantized) else (x, None) for x in leaves]
+    return Quantized(*(grads.replace((x[n] for x in pairs), field[n]) for n in range(2)))
+
+
+def _as_home(x: object) -> _Home | None:
+    return cast(_Home, x) if isinstance(jax.tree.leaves(x)[0], Window) else None
+
+
+def _written(home: _Home, new: Stored) -> tuple[_Home, Stored]:
+    """The windows after a write, and the rows to go on with."""
+    home = jax.tree.map(Window.write, home, new)
+    return home, jax.tree.map(Window.read_back, home, new)
+
+
 def _rms(g: jax.Array, slot: jax.Array) -> jax.Array:
     """The root mean square of each row."""
-    return root(norms.over_columns(abs_square(g).mean(tuple(range(1, g.ndim))), slot))
+    squares = abs_square(g).mean(tuple(range(1, g.ndim)))
+    return root(norms.over_columns(squares, slot, jax.lax.pmean))

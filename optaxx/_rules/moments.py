@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from optaxx._foundations.dtypes import abs_square, like
+from optaxx._foundations.storage import Slot
 from optaxx._foundations.types import Scalar, T
-from optaxx._rules.elementwise import Slot
 
 
 def with_betas(state_type: Callable[..., T], b1: Scalar, b2: Scalar) -> Callable[..., T]:
@@ -23,7 +23,7 @@ def mean(rate: Scalar) -> Slot:
 
 def mean_square(rate: Scalar) -> Slot:
     """Adam's second moment."""
-    return Slot(lambda nu, g: average(nu, abs_square(g), rate), real=True)
+    return Slot(lambda nu, g: average(nu, abs_square(g), rate), real=True, squared=True)
 
 
 def average(old: jax.Array, new: jax.Array, rate: Scalar) -> jax.Array:

@@ -7,8 +7,9 @@ from jax.typing import DTypeLike
 from optaxx._foundations import checks
 from optaxx._foundations.dtypes import like
 from optaxx._foundations.states import MomentumState
+from optaxx._foundations.storage import Slot
 from optaxx._foundations.types import Scalar
-from optaxx._rules.elementwise import Slot, Step, elementwise
+from optaxx._rules.elementwise import Step, elementwise
 
 
 def scale_by_momentum(
@@ -32,7 +33,7 @@ def scale_by_momentum(
         momentum: The velocity's rate, in [0, 1].
         nesterov: Whether to look one step ahead.
         dampening: In [0, 1]; 0 with `nesterov`.
-        state_dtype: The velocity's dtype. bfloat16 is rounded stochastically.
+        state_dtype: The velocity's dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range.

@@ -39,7 +39,7 @@ def scale_by_radam(
         b2: The second moment's rate, in [0, 1).
         eps: Added to the denominator.
         threshold: The `rho` above which steps are adaptive; at least 4.
-        state_dtype: The moments' dtype. bfloat16 is rounded stochastically.
+        state_dtype: The moments' dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
         ValueError: If an argument is out of range, or is a half-precision array.

@@ -1,16 +1,18 @@
 """Bringing rows up to date under deferred momentum."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optaxx._foundations import meshes, nesting, paths, rows, states, visits
-from optaxx._foundations.copies import refreshed
-from optaxx._foundations.dtypes import widen
+from optaxx._foundations import copies, meshes, nesting, paths, rows, states, visits
+from optaxx._foundations.copies import Weight
+from optaxx._foundations.noise import Seed
 from optaxx._foundations.slices import IndexedSlices
+from optaxx._foundations.window import Window
 from optaxx._sparse import backlog
 
 Params = TypeVar("Params")
@@ -49,22 +51,20 @@ def catch_up(
             f"{paths.preview(weights)}."
         )
     nesting.check_order(opt_state, using=(states.DeferredState,))
-    masters: dict[str, jax.Array] = {}
-    for found in nesting.find(opt_state, states.DeferredState):
-        for wrapper in found.around():
-            if isinstance(wrapper, states.MasterState):
-                masters.update(paths.named(wrapper.master))
+    extras, keepers = copies.extras(opt_state), copies.keepers(opt_state)
 
     def settle(state: states.DeferredState) -> states.DeferredState:
         if not isinstance(state.since, dict):
             return state
         trace, since, count = (paths.named(state.trace), dict(state.since), state.rate_state.count)
         for name in since if indices is None else since.keys() & indices.keys():
-            tables = _Tables(weights[name], masters.get(name), trace[name], since[name])
-            tables = _settle(tables, state.ring, count, None if indices is None else indices[name])
-            weights[name], master, trace[name], since[name] = tables
-            if master is not None:
-                masters[name] = master
+            tables = _Tables(Weight(weights[name], extras.get(name)), trace[name], since[name])
+            seed = functools.partial(copies.seed, keepers.get(name), f"{name}, caught up")
+            ids = None if indices is None else indices[name]
+            tables = _settle(tables, state.ring, count, ids, seed)
+            (weights[name], extra), trace[name], since[name] = tables
+            if extra is not None:
+                extras[name] = extra
         return state._replace(
             trace=paths.updated(state.trace, trace),
             since=since,
@@ -72,32 +72,33 @@ def catch_up(
         )
 
     opt_state = nesting.rewrite(opt_state, states.DeferredState, settle)
-    opt_state = nesting.rewrite(
-        opt_state,
-        states.MasterState,
-        lambda state: state._replace(master=paths.updated(state.master, masters)),
-    )
-    return paths.updated(params, weights), opt_state
+    return paths.updated(params, weights), copies.with_extras(opt_state, extras)
 
 
 class _Tables(NamedTuple):
-    weight: jax.Array
-    master: jax.Array | None
+    weight: Weight
     trace: jax.Array
     since: jax.Array
 
 
 def _settle(
-    tables: _Tables, ring: jax.Array, count: jax.Array, indices: ArrayLike | None
+    tables: _Tables,
+    ring: jax.Array,
+    count: jax.Array,
+    indices: ArrayLike | None,
+    seed: Callable[[Window | None], Seed | None],
 ) -> _Tables:
-    def settled(old: _Tables) -> _Tables:
-        w = widen(old.weight) if old.master is None else refreshed(old.master, old.weight)
+    def settled(old: _Tables, rows_of: Window | None = None) -> _Tables:
+        w = old.weight.precise()
         owed, v = backlog.settle(ring, old.since, w, old.trace)
-        master = None if old.master is None else w + owed
-        return _Tables(w + owed, master, v, backlog.stamp(old.since, count))
+        return _Tables(
+            old.weight.moved_to(w + owed, seed(rows_of)), v, backlog.stamp(old.since, count)
+        )
 
     def on_rows(block: visits.Block, tables: _Tables) -> tuple[jax.Array, _Tables]:
-        new = settled(jax.tree.map(block.rows.take, tables))
+        new = settled(
+            jax.tree.map(block.rows.take, tables), Window(tables.weight.value, block.rows)
+        )
         return block.values, jax.tree.map(block.rows.put, tables, new)
 
     if indices is None:

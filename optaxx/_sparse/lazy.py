@@ -13,7 +13,7 @@ from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, wide_dtype, 
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.merging import all_coalesced, repeats_of
 from optaxx._foundations.slices import IndexedSlices, is_sparse, map_values, without_ids
-from optaxx._foundations.states import LazyState
+from optaxx._foundations.states import LazyState, Quantized
 from optaxx._foundations.traits import Does
 from optaxx._foundations.transform import Inner, as_inner, transformation
 from optaxx._foundations.types import Tree
@@ -172,7 +172,9 @@ class _Step:
         arrays = [windows[j].read() if j in windows else x for j, x in enumerate(old)]
         before = structure.unflatten(arrays)
         mirror = structure.unflatten(windows.get(j, x) for j, x in enumerate(arrays))
-        out, after = self._run(values, weights, window.offer(verdict.tell(before), mirror))
+        cut = [(weights[i], Window(self._weights[i], b.rows)) for i, b in blocks.items() if weights]
+        with window.WEIGHTS.holding(cut):
+            out, after = self._run(values, weights, window.offer(verdict.tell(before), mirror))
 
         reported = structure.flatten_up_to(window.reported(after))
         new = structure.flatten_up_to(verdict.undo(after, before))
@@ -215,6 +217,7 @@ def _homes(
         state, inner.init, weights, {k: tables[i].axis for k, i in places.items()}
     )
     whole = nesting.within(state, _needs_whole_table)
+    coded = nesting.within(state, lambda node: isinstance(node, Quantized))
     homes = {}
     for j, (owner, x) in enumerate(zip(owners, jax.tree.leaves(state), strict=True)):
         match owner:
@@ -224,7 +227,12 @@ def _homes(
                 if weight not in places:
                     continue
                 g = tables[places[weight]]
-                like_table = (x.shape, axis) == (g.shape, g.axis)
+                if g.axis and x.dtype.kind in "iu" and coded[j]:
+                    raise ValueError(
+                        f"{weights.names[weight]!r} is looked up by column, but state_dtype=int8 "
+                        "keeps a scale for each row. Give it bfloat16 state, with param_groups."
+                    )
+                like_table = (x.shape, axis) == (g.shape[: x.ndim if coded[j] else None], g.axis)
                 if not whole[j] and (like_table or math.prod(x.shape) == x.shape[axis]):
                     homes[j] = places[weight], axis
                     continue

@@ -77,7 +77,9 @@ def shard_state(
             if owner and owner.weight is not None and owner.axis is not None:
                 weight, x = weights[owner.weight], arrays[j]
                 spec = _split_spec(weight, mesh, axis, explicit)
-                if x.shape != weight.shape:  # Only its rows are the weight's.
+                if x.shape == weight.shape[: x.ndim]:
+                    spec = PartitionSpec(*tuple(spec)[: x.ndim])
+                else:  # Only its rows are the weight's.
                     spec = PartitionSpec(*[None] * owner.axis, spec[0])
                 arrays[j] = place(x, spec)
         return structure.unflatten(_on_mesh(x, mesh) for x in arrays)

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--text", type=Path, metavar="FILE", help="default: Python's own documentation")
     add("--steps", type=int, help="default: three passes over the text, at most 4,000")
     add("--plot", type=Path, metavar="FILE", help="draw the curves (needs matplotlib)")
-    add("--state-dtype", choices=["float32", "bfloat16"], help="of the optimizer's moments")
+    add("--state-dtype", choices=["float32", "bfloat16", "int8"], help="of the optimizer's moments")
     args = parser.parse_args(argv)
     if args.steps is not None and not 0 < args.steps < 2**31:
         sys.exit(f"--steps must be a positive 32-bit number, got {args.steps}.")

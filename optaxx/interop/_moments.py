@@ -1,13 +1,16 @@
 """Finding and setting the moments and step counts in any chain, ours or stock optax's."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, nesting, notes, paths, states
+from optaxx._foundations import checks, codes, nesting, notes, paths, states, storage
+from optaxx._foundations.noise import NEAREST
 from optaxx._foundations.stock import ADAM_FAMILY
 from optaxx._foundations.traits import Traits
 from optaxx._foundations.types import T, Tree
@@ -33,7 +36,7 @@ def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
         if (kind := nesting.traits_of(state).moments) is None:
             continue
         fields = paths.fields_of(state)
-        trees = {slot: paths.named(fields[slot]) for slot in MOMENTS if slot in fields}
+        trees = {slot: storage.decoded(fields[slot]) for slot in MOMENTS if slot in fields}
         own = np.asarray(fields["betas"]).tolist() if "betas" in fields else betas
         count = cast(jax.Array | None, fields.get("count"))
         for path in next(iter(trees.values())):
@@ -62,8 +65,15 @@ def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]]) -> T:
     """`opt_state` with the moments `new[path][slot]`."""
 
     def fill(slot: str, tree: Tree) -> Tree:
-        arrays = {k: placed_like(new[k][slot], x) for k, x in paths.named(tree).items()}
-        return paths.updated(tree, arrays)
+        if not isinstance(tree, states.Quantized):
+            return _filled(tree, {k: new[k][slot] for k in paths.named(tree)})
+        old, scales = map(paths.named, tree)
+        values: dict[str, ArrayLike] = {k: new[k][slot] for k in old}
+        for k in scales:
+            x = jnp.asarray(values[k], jnp.float32)
+            scales[k] = codes.largest(x, scales[k])
+            values[k] = codes.encode(x, scales[k], old[k].dtype, NEAREST, floor=True)
+        return states.Quantized(_filled(tree.codes, values), _filled(tree.scales, scales))
 
     return _rewrite_fields(opt_state, lambda traits: MOMENTS if traits.moments else (), fill)
 
@@ -75,6 +85,11 @@ def set_step(opt_state: T, step: int) -> T:
         return jax.tree.map(lambda x: placed_like(np.full(x.shape, step), x), tree)
 
     return _rewrite_fields(opt_state, lambda traits: traits.steps, fill)
+
+
+def _filled(tree: Tree, new: Mapping[str, ArrayLike]) -> Tree:
+    arrays = {k: placed_like(np.asarray(new[k]), x) for k, x in paths.named(tree).items()}
+    return paths.updated(tree, arrays)
 
 
 def _rewrite_fields(

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import optaxx as ox
 from tests import helpers as h
-from tests.table import TABLE
+from tests.table import TABLE, with_small_int8
 
 pytestmark = pytest.mark.core
 SPECS = {"bias": P(), "kernel": P("data", "model"), "table": P("data", None)}
@@ -84,6 +84,25 @@ def test_shard_state(mesh, specs, jit_init):
             assert all(4 * tree[k].addressable_shards[0].data.size <= tree[k].size for k in SPECS)
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: ox.master_weights(tx, bits=24), ox.stochastic_rounding]
+)
+def test_compact_state_is_split_and_rounds_as_on_one_device(mesh, wrap):
+    inner = ox.skip_nonfinite(wrap(ox.lazy(with_small_int8(ox.adam(0.01, state_dtype="int8")))))
+    whole, grads = h.tree(0, jnp.bfloat16), sparse_gradients(3)
+    expected = h.run(inner, whole, grads)
+    tx, specs = ox.shard_state(inner, mesh, "data"), {**SPECS, "kernel": P(None, "model")}
+    with jax.set_mesh(mesh):
+        params = place(whole, mesh, specs)
+        start = ox.set_master_weights(params, tx.init(params), jax.device_get(whole))
+        assert_same_shardings(start, (params, tx.init(params)))
+        end = h.run(tx, params, [place(g, mesh, specs) for g in grads], start[1])
+    h.assert_close(end, expected)
+    assert_same_shardings(end[0], params)
+    for x in jax.tree.leaves(end[1]):
+        assert x.size < 8 or 4 * x.addressable_shards[0].data.size <= x.size
+
+
 def test_weights_of_one_shape_keep_their_own_sharding(mesh):
     specs = {"q": P(None, "model"), "o": P("model", None)}
     with jax.set_mesh(mesh):
@@ -131,6 +150,15 @@ def test_a_row_sharded_table_is_never_gathered(mesh, tx):
     assert not re.search(r"\[40000[,\]]", compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < 10_000 * 16 * 4
     assert jnp.nonzero(jax.device_get(end["table"])[:, 0] != 1)[0].tolist() == ids.tolist()
+
+
+def test_a_rows_scale_covers_all_its_columns_inside_shard_map():
+    mesh = jax.make_mesh((4, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    tx, g = with_small_int8(ox.scale_by_momentum(state_dtype="int8")), h.tree()["kernel"]
+    specs = jax.tree.map(lambda x: P(*("data", "model")[: x.ndim]), tx.init(g))
+    both = P("data", "model"), specs
+    step = jax.shard_map(tx.update, mesh=mesh, in_specs=both, out_specs=both)
+    h.assert_close(jax.jit(step)(g, tx.init(g))[1].trace.scales, abs(g).max(1))
 
 
 def test_a_rows_mean_covers_all_its_columns_inside_shard_map():

@@ -38,3 +38,12 @@ def test_states_print_briefly():
     assert "ScaleByAdamState(count=0, mu=<2 arrays, 40.4 kB>" in text
     assert len(text) < 500
     assert "ShapeDtypeStruct" in repr(jax.eval_shape(tx.init, params))
+
+
+@pytest.mark.parametrize("wrap", [ox.master_weights, ox.stochastic_rounding])
+def test_half_precision_weights_that_lose_small_steps_are_named(wrap):
+    groups = [{"mask": "bias", "frozen": True}, {"mask": "table", "safe": True}]
+    tx = ox.param_groups(lambda safe=False: wrap(ox.adam()) if safe else ox.adam(), groups)
+    assert "weights: 'kernel'. Use" in ox.summary(tx, h.tree(0, jnp.bfloat16))
+    assert "rounded" not in ox.summary(wrap(tx), h.tree(0, jnp.bfloat16))
+    assert "rounded" not in ox.summary(tx, h.tree())
