@@ -16,6 +16,7 @@ DEFERRED = (
     optaxx.deferred_momentum(0.01, nesterov=True, l2_decay=1e-4),
     optax.chain(optax.add_decayed_weights(1e-4), optax.sgd(0.01, 0.9, nesterov=True)),
 )
+DEFERRED_ADAM = optaxx.deferred_adam(weight_decay=0.01), optax.adamw(1e-3, weight_decay=0.01)
 
 
 def draw_ids(
@@ -69,6 +70,23 @@ def half_table(dtype: Any) -> Case:
     return Case({"optaxx": ours, **dense_peers(optax.adam(1e-3), table, slices)}, table.nbytes)
 
 
+def averaged() -> Case:
+    """The peer takes the same lazy step, and then averages the whole table with optax."""
+    table, _, slices = problem(1_000_000)
+    lazy = optaxx.lazy(optaxx.adam())
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        params, inner = harness.stepper(lazy)(params, state[0], grads)
+        return params, (inner, optax.incremental_update(params, state[1], 0.001))
+
+    stock = lazy._replace(init=lambda params: (lazy.init(params), jnp.copy(params)))
+    contenders = {
+        "optaxx": harness.optimizer(optaxx.average_weights(lazy, 0.999), table, slices),
+        "optax": harness.jitted(step, stock, table, slices),
+    }
+    return Case(contenders, table.nbytes)
+
+
 def table_size() -> Case:
     contenders = {}
     for name, rows in (("optaxx", 3_000_000), ("itself at 300k", 300_000)):
@@ -77,9 +95,8 @@ def table_size() -> Case:
     return Case(contenders, 3_000_000 * WIDTH * 4)
 
 
-def deferred_momentum() -> Case:
+def deferred(tx: Any, stock: Any) -> Case:
     table, _, slices = problem(1_000_000)
-    tx, stock = DEFERRED
 
     def step(params: Any, state: Any, grads: Any) -> Any:
         params, state = optaxx.catch_up(params, state, {"table": grads.indices})
@@ -97,5 +114,7 @@ CASES = {
     "Lazy Adam, float16 table, master": partial(half_table, jnp.float16),
     "Lazy Adam, bfloat16 table, master": partial(half_table, jnp.bfloat16),
     "Lazy Adam, 3M rows": table_size,
-    "Deferred momentum, with catch_up": deferred_momentum,
+    "Lazy Adam, averaged": averaged,
+    "Deferred momentum, with catch_up": partial(deferred, *DEFERRED),
+    "Deferred AdamW, with catch_up": partial(deferred, *DEFERRED_ADAM),
 }

@@ -26,11 +26,12 @@ from optaxx._rules.schedules import warmup_schedule
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
 from optaxx._sparse.catch_up import catch_up
 from optaxx._sparse.collectives import pmean
-from optaxx._sparse.deferred import deferred_momentum
+from optaxx._sparse.deferred import deferred_adam, deferred_momentum
 from optaxx._sparse.embedding_bag import embedding_bag
 from optaxx._sparse.gradients import sparse_value_and_grad
 from optaxx._sparse.layouts import table_layouts
 from optaxx._sparse.lazy import lazy
+from optaxx._structure.averaging import average_weights, averaged_weights
 from optaxx._structure.groups import param_groups
 from optaxx._structure.lookahead import lookahead
 from optaxx._structure.pruning import apply_pruning, prune
@@ -52,10 +53,13 @@ __all__ = [
     "adamax",
     "add_decay",
     "apply_pruning",
+    "average_weights",
+    "averaged_weights",
     "catch_up",
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_by_value",
+    "deferred_adam",
     "deferred_momentum",
     "dynamic_loss_scale",
     "embedding_bag",

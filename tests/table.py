@@ -75,6 +75,12 @@ TABLE = {
     "deferred_momentum": Entry(
         lambda lr, mu=0.9, l2=1e-3: ox.deferred_momentum(lr, mu, nesterov=True, l2_decay=l2)
     ),
+    "deferred_adam": Entry(
+        lambda lr, b2=0.99, wd=1e-3: ox.deferred_adam(lr, b2=b2, weight_decay=wd, mask="table")
+    ),
+    "average_weights": Entry(
+        lambda lr, decay=0.9: ox.average_weights(ox.adagrad(lr), decay), 0.5, reads_weights=True
+    ),
     "lookahead": Entry(
         lambda lr, k=3, alpha=0.5: ox.lookahead(ox.adam(lr), period=k, alpha=alpha),
         reads_weights=True,

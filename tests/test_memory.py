@@ -96,6 +96,12 @@ SPARSE = {
     "24_bits": (ox.skip_nonfinite(ox.master_weights(ox.lazy(INT8), bits=24)), jnp.float16),
     "24_bits_inside": (ox.lazy(ox.master_weights(INT8, bits=24)), jnp.float16),
     "stochastic": (ox.skip_nonfinite(ox.stochastic_rounding(ox.lazy(INT8))), jnp.float16),
+    "average": (ox.skip_nonfinite(ox.average_weights(ox.lazy(ox.adam()), 0.999)), jnp.float32),
+    "average_inside": (ox.master_weights(ox.average_weights(ox.lazy(ox.adam()), 0.9)), jnp.float16),
+    "average_outside": (
+        ox.average_weights(ox.master_weights(ox.lazy(ox.adam())), 0.9),
+        jnp.float16,
+    ),
     "int8_adagrad": (ox.adagrad(0.1, state_dtype=jnp.int8), jnp.float32),
     "bfloat16": (ox.lazy(ox.master_weights(ADAMW)), jnp.bfloat16),
     "bfloat16_state": (ox.lazy(ox.adam(state_dtype=jnp.bfloat16)), jnp.float32),
@@ -126,6 +132,7 @@ def test_sparse_steps_have_no_table_sized_temporary_or_pass(name):
         ),
         (ox.lazy(ox.adam()), jnp.float32, jnp.bfloat16),
         (ox.deferred_momentum(0.1, l2_decay=0.1), jnp.float32, None),
+        (ox.skip_nonfinite(ox.deferred_adam(weight_decay=0.1)), jnp.float32, None),
         (ox.dynamic_loss_scale(ox.master_weights(ox.deferred_momentum(0.1))), jnp.float16, None),
     ],
 )

@@ -19,7 +19,10 @@ WRAPPERS = {  # In the documented order, from the outside in.
     "scale": lambda tx: ox.dynamic_loss_scale(tx, init_scale=4, growth_interval=2),
     "skip": ox.skip_nonfinite,
     "master": ox.master_weights,
+    "24 bits": lambda tx: ox.master_weights(tx, bits=24),
+    "stochastic": ox.stochastic_rounding,
     "accumulate": lambda tx: optax.MultiSteps(tx, 2),
+    "average": lambda tx: ox.average_weights(tx, 0.5),
     "lookahead": lambda tx: ox.lookahead(tx, period=2, alpha=0.3),
     "prune": lambda tx: ox.prune(tx, 30),
     "named_chain": lambda tx: optax.named_chain(("z", ox.clip_by_value(-LIMIT, LIMIT)), ("a", tx)),
@@ -40,6 +43,7 @@ def reference(names, lazy, weights, grads):
     if "prune" in names:
         limit = np.percentile(abs(np.concatenate([w["kernel"], w["table"]])), 30)
         keep |= {k: abs(w[k]) >= limit for k in ("kernel", "table")}
+    average = {k: x * keep[k] for k, x in w.items()}
     for k in w.keys() - ({"bias"} if "groups" in names else set()):
         w[k] = slow = w[k] * keep[k]
         velocity = 0
@@ -51,13 +55,16 @@ def reference(names, lazy, weights, grads):
             w[k] = (w[k] - 0.05 * velocity * moves) * keep[k]
             if "lookahead" in names and t % 2 == 0:
                 w[k] = slow = slow + 0.3 * (w[k] - slow)
-    return w
+            average[k] = (average[k] + w[k]) / 2
+    return (w, average) if "average" in names else (w,)
 
 
 def must_work(names, rule):
     """Whether the order is the documented one, less any wrappers."""
     documented = list(names) == [name for name in WRAPPERS if name in names]
-    return documented and not (rule == "deferred" and {"lookahead", "prune", "lazy"} & {*names})
+    return documented and not (
+        rule == "deferred" and {"average", "lookahead", "prune", "lazy"} & {*names}
+    )
 
 
 def draw(rng, swaps):
@@ -99,7 +106,7 @@ def compare(names, rule):
     tx = RULES[rule]
     for name in reversed(names):
         tx = WRAPPERS[name](tx)
-    half = "master" in names
+    half = bool({"master", "24 bits", "stochastic"} & {*names})
     start, grads = h.tree(0, np.float16 if half else np.float32), h.sparse_gradients(STEPS)
     calls = list(grads)
     if "accumulate" in names:  # It needs dense gradients. Each is given twice.
@@ -115,7 +122,8 @@ def compare(names, rule):
     def train(params):
         state = tx.init(params)
         carry = ox.apply_pruning(params, state), state
-        return ox.catch_up(*jax.lax.scan(step, carry, h.stack(calls))[0])[0]
+        end = ox.catch_up(*jax.lax.scan(step, carry, h.stack(calls))[0])
+        return (end[0], ox.averaged_weights(*end)) if "average" in names else (end[0],)
 
     try:
         end = train(start)
@@ -123,7 +131,8 @@ def compare(names, rule):
         assert re.search("outside|outer|deferred_momentum|cannot slice", str(error)), names
         return False
     # A float16 weight is off by its rounding, and by one more for each sync outside its copy.
-    ulp = float(jnp.finfo(jnp.float16).eps)
+    # With no copy, it is rounded on every step.
+    ulp = float(jnp.finfo(jnp.float16).eps) * (STEPS / 2 if "stochastic" in names else 1)
     lazy = ("lazy" in names or rule == "stock") and "accumulate" not in names
     expected = reference(names, lazy, start, h.densify(grads))
     print(names, rule)  # Shown on failure.

@@ -133,4 +133,5 @@ SPARSE = {
         ),
     ),
     "Deferred momentum, with catch_up": table_pair(*sparse.DEFERRED),
+    "Deferred AdamW, with catch_up": table_pair(*sparse.DEFERRED_ADAM),
 }

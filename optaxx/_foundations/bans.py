@@ -64,17 +64,23 @@ OVERFLOW_CHECK_IN_USE = (
     ),
 )
 
-DEFERRED = (
+AVERAGE = (
     Ban(
-        "around",
-        Does.CHANGES_UPDATES | Does.UNKNOWN,
-        "The updates of deferred_momentum pass through {}" + _LAST,
+        "inside",
+        Does.DEFERS,
+        "average_weights would miss the steps that deferred_momentum and deferred_adam put off. "
+        "Use lazy or a dense optimizer, or use param_groups to average only the other leaves.",
     ),
-    Ban("after", None, "The updates of deferred_momentum pass through a later link" + _LAST),
     Ban(
-        "before",
-        Does.READS_ALL_ROWS,
-        "A trust ratio before deferred_momentum would read stale rows.",
+        "inside",
+        Does.GATES,
+        "average_weights would count the calls on which {} takes no step. Put that outside it.",
+    ),
+    Ban(
+        "after",
+        None,
+        "average_weights is followed by a transformation that might move more rows. Put that "
+        "inside it, so that average_weights is outside.",
     ),
 )
 
@@ -89,6 +95,7 @@ LAZY = (
         "them the dense leaves alone. In place of optax.MultiSteps or apply_every, add the sparse "
         "gradients up and update once.",
     ),
+    Ban("inside", Does.AVERAGES, "Put average_weights outside lazy, where it is as cheap."),
 )
 
 
@@ -105,8 +112,26 @@ def every_step(wrapper: str) -> tuple[Ban, ...]:
             "inside",
             Does.DEFERS,
             f"{wrapper} needs every row up to date on every step, so it cannot hold "
-            "deferred_momentum. Use sparse_momentum.",
+            "deferred_momentum or deferred_adam. Use sparse_momentum or adam.",
         ),
+        Ban(
+            "inside",
+            Does.AVERAGES,
+            f"average_weights would not see the rows that {wrapper} moves. Put it outside.",
+        ),
+    )
+
+
+def deferred(name: str) -> tuple[Ban, ...]:
+    """For an optimizer that applies some of its steps in `catch_up`."""
+    return (
+        Ban(
+            "around",
+            Does.CHANGES_UPDATES | Does.UNKNOWN,
+            f"The updates of {name} pass through {{}}" + _LAST,
+        ),
+        Ban("after", None, f"The updates of {name} pass through a later link" + _LAST),
+        Ban("before", Does.READS_ALL_ROWS, f"A trust ratio before {name} would read stale rows."),
     )
 
 

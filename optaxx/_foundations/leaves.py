@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from optaxx._foundations import boxes, masks, paths
 from optaxx._foundations.dtypes import is_float, is_integer, shape_of, wide_dtype
 from optaxx._foundations.slices import Leaf
-from optaxx._foundations.types import Tree
+from optaxx._foundations.types import ByPath, Tree
 
 
 class Leaves:
@@ -131,7 +131,7 @@ def zeros(params: Tree) -> Tree:
     return per_weight(lambda p: jnp.zeros_like(p, wide_dtype(p)), params)
 
 
-def by_path(entries: dict[str, jax.Array]) -> dict[str, jax.Array] | jax.Array:
+def by_path(entries: dict[str, jax.Array]) -> ByPath:
     """State that belongs to leaves without having their shape.
 
     With no entries it is an array. `optax.tree.map_params`, which looks at the state of
@@ -140,7 +140,7 @@ def by_path(entries: dict[str, jax.Array]) -> dict[str, jax.Array] | jax.Array:
     return entries or jnp.zeros((), jnp.int32)
 
 
-def entries(state: dict[str, jax.Array] | jax.Array) -> dict[str, jax.Array]:
+def entries(state: ByPath) -> dict[str, jax.Array]:
     """Undoes `by_path`, giving a new dict."""
     return dict(state) if isinstance(state, dict) else {}
 

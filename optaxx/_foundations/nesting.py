@@ -50,7 +50,7 @@ def find(opt_state: Tree, kinds: type[S] | tuple[type[S], ...] = tuple) -> list[
     return [Found(x, route) for x, route in walk if isinstance(x, kinds)]
 
 
-def rewrite(opt_state: T, kinds: type[S], fn: Callable[[S], S]) -> T:
+def rewrite(opt_state: T, kinds: type[S] | tuple[type[S], ...], fn: Callable[[S], S]) -> T:
     """`opt_state` with `fn` applied to every state of these types, innermost first."""
 
     def visit(node: Tree) -> Tree:

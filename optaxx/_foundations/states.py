@@ -11,10 +11,7 @@ import jax
 from optaxx._foundations import bans, traits
 from optaxx._foundations.notes import state
 from optaxx._foundations.traits import Does, Traits
-from optaxx._foundations.types import T, Tree
-
-ByPath = dict[str, jax.Array] | jax.Array
-"""An array for each of some leaves. See `leaves.by_path`."""
+from optaxx._foundations.types import ByPath, T, Tree
 
 
 class Quantized(NamedTuple, Generic[T]):
@@ -109,16 +106,43 @@ class DeferredState(NamedTuple):
     stale_rows: jax.Array  # Rows whose gradient came before their catch-up, in all.
 
     def traits(self) -> Traits:
-        return Traits(
-            Does.KEEPS_GRADIENTS | Does.DEFERS | Does.NEEDS_WHOLE_TABLE,
-            bans_in_use=bans.DEFERRED,
-            metrics=lambda: {
-                "stale_rows": self.stale_rows,
-                "steps_behind": self.rate_state.count - self.settled_at,
-            },
-            steps=("since", "settled_at"),
-            moments="momentum",
-        )
+        return _deferred(self, "deferred_momentum", "momentum")
+
+
+@state
+class DeferredAdamState(NamedTuple):
+    count: jax.Array
+    mu: Tree
+    nu: Tree
+    betas: jax.Array
+    eps: jax.Array
+    decays: ByPath  # 1 for a leaf that decays, and 0 for another.
+    rate_state: LearningRateState
+    since: ByPath  # This and the rest are as in `DeferredState`.
+    ring: jax.Array
+    settled_at: jax.Array
+    stale_rows: jax.Array
+
+    def traits(self) -> Traits:
+        return _deferred(self, "deferred_adam", "adam", "count")
+
+
+def _deferred(
+    state: DeferredState | DeferredAdamState, name: str, rule: str, *steps: str
+) -> Traits:
+    return Traits(
+        Does.KEEPS_GRADIENTS | Does.DEFERS | Does.NEEDS_WHOLE_TABLE,
+        bans_in_use=bans.deferred(name),
+        metrics=lambda: {
+            "stale_rows": state.stale_rows,
+            "steps_behind": state.rate_state.count - state.settled_at,
+        },
+        steps=("since", "settled_at", *steps),
+        moments=rule,
+    )
+
+
+DEFERRED = DeferredState, DeferredAdamState
 
 
 @state
@@ -190,6 +214,19 @@ class RoundingState(NamedTuple):
     def traits(self) -> Traits:
         wrapper = "master_weights" if jax.tree.leaves(self.correction) else "stochastic_rounding"
         return Traits(bans=bans.final(wrapper), steps=("count",))
+
+
+@state
+class AverageState(NamedTuple):
+    count: jax.Array
+    clock: jax.Array  # Minus the log of the product of all decays: a whole number and 2**30ths.
+    average: Tree  # Each row's, when it last moved.
+    seen_whole: ByPath  # The clock at that time.
+    seen_part: ByPath
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(Does.AVERAGES, bans=bans.AVERAGE, steps=("count",))
 
 
 @state

@@ -30,6 +30,8 @@ class Does(enum.Flag):
     """It acts on every row once in a while."""
     DEFERS = enum.auto()
     """It leaves rows out of date."""
+    AVERAGES = enum.auto()
+    """It takes the rows that its inner transformation does not move to stand still."""
     READS_ALL_ROWS = enum.auto()
     """Each row's step depends on the weights of the other rows."""
     NEEDS_WHOLE_TABLE = enum.auto()

@@ -16,3 +16,6 @@ Tree: TypeAlias = object
 Shape: TypeAlias = tuple[int, ...]
 
 T = TypeVar("T")
+
+ByPath: TypeAlias = dict[str, jax.Array] | jax.Array
+"""An array for each of some leaves. See `leaves.by_path`."""

@@ -7,8 +7,7 @@ import jax.core
 import jax.numpy as jnp
 
 from optaxx._foundations import copies, meshes, paths
-from optaxx._foundations.copies import Weight
-from optaxx._foundations.dtypes import dtype_of, is_float, is_half, shape_of, wide_dtype
+from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, wide_dtype
 from optaxx._foundations.types import Tree
 
 Params = TypeVar("Params")
@@ -35,7 +34,7 @@ def get_master_weights(params: Params, opt_state: Tree) -> Params:
         >>> print(w, get_master_weights(w, state))
         [1] [0.999]
     """
-    weights = _weights(params, opt_state)
+    weights = copies.weights(params, opt_state)
     return paths.updated(params, {k: w.precise() for k, w in weights.items() if is_half(w.value)})
 
 
@@ -59,7 +58,7 @@ def set_master_weights(params: Params, opt_state: State, weights: Tree) -> tuple
         >>> print(w, get_master_weights(w, state))
         [1] [1.001]
     """
-    old, loaded = _weights(params, opt_state), paths.named(weights)
+    old, loaded = copies.weights(params, opt_state), paths.named(weights)
     if odd := sorted(old.keys() - loaded.keys() | loaded.keys() - paths.named(params).keys()):
         raise ValueError(f"Only one of weights and params has {paths.preview(odd)}.")
     values, extras = dict(loaded), {}
@@ -75,14 +74,6 @@ def set_master_weights(params: Params, opt_state: State, weights: Tree) -> tuple
         if weight.extra is not None and new.extra is not None:
             extras[name] = _placed(jnp.array(new.extra), weight.extra)
     return paths.updated(params, values), copies.with_extras(opt_state, extras)
-
-
-def _weights(params: Tree, opt_state: Tree) -> dict[str, Weight]:
-    values, extras = paths.named(params), copies.extras(opt_state)
-    for name, extra in extras.items():
-        if name not in values or shape_of(values[name]) != extra.shape:
-            raise ValueError(f"params has no leaf {name!r} of shape {extra.shape}.")
-    return {k: Weight(x, extras.get(k)) for k, x in values.items() if is_float(x)}
 
 
 def _placed(x: jax.Array, like: jax.Array) -> jax.Array:

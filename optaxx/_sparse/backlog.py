@@ -1,49 +1,53 @@
-"""The steps that idle rows owe under deferred momentum.
+"""The steps that idle rows have missed under a deferred optimizer.
 
-Without a gradient, a step maps a row's `(weight, velocity)` by a 2x2 matrix. A ring keeps,
-for each of the last `RING` steps, the product of the matrices since. Its top-left entry is
-stored less 1, so that it gives the change in the weight, and a tiny decay is not rounded
-away.
+A ring has an entry for each of the last `RING` steps. It sums up all the steps since, in a few
+numbers from which any row's missed change follows. The factor of the weight is stored less 1, so
+that it gives the change, and a tiny decay is not rounded away.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optaxx._foundations import rows
-from optaxx._foundations.dtypes import finite_part
+from optaxx._foundations.dtypes import finite_part, like, root
+from optaxx._foundations.leaves import entries
+from optaxx._foundations.states import DeferredAdamState, DeferredState
+from optaxx._foundations.types import Scalar
 
 RING = 2048
 """The ring's length. Each step settles `1/RING` of the rows, so that none outlives it."""
 
-Pair = tuple[jax.Array, jax.Array]
-
-_NO_STEPS = ((0, 0), (0, 1))
-
-
-def empty_ring(dtype: np.dtype) -> jax.Array:
-    """A ring in which nothing is owed."""
-    return jnp.tile(jnp.array(_NO_STEPS, dtype), (RING, 1, 1))
+_MIDDLE = 4
+State: TypeAlias = DeferredState | DeferredAdamState
+Moments: TypeAlias = tuple[jax.Array, ...]
+Change: TypeAlias = tuple[jax.Array, Moments]
+"""What to add to the weights, and the new moments."""
 
 
-def advance(
-    ring: jax.Array, count: jax.Array, idle_step: Callable[[jax.Array, jax.Array], Pair]
-) -> jax.Array:
-    """The ring after step `count`, which does `change, v = idle_step(w, v)`."""
-    moved, velocity = ring[:, 0], ring[:, 1]
-    change, velocity = idle_step(moved + jnp.array([[1, 0]], ring.dtype), velocity)
-    ring = jnp.stack([moved + change, velocity], axis=1)
-    return ring.at[count % RING].set(jnp.array(_NO_STEPS, ring.dtype))
+def slots(state: State) -> tuple[str, ...]:
+    """The fields that hold the moments."""
+    return ("trace",) if isinstance(state, DeferredState) else ("mu", "nu")
 
 
-def settle(ring: jax.Array, since: jax.Array, w: jax.Array, v: jax.Array) -> Pair:
-    """The change owed to rows that were current after `since` steps, and their velocity."""
-    matrix = rows.take(ring.reshape(RING, 4).astype(v.dtype), since % RING)
-    a, b, c, d = (x.reshape(-1, *[1] * (w.ndim - 1)) for x in matrix.T)
-    w = finite_part(w)
-    return a * w + b * v, c * w + d * v
+def settle(state: State, name: str, since: jax.Array, w: jax.Array, moments: Moments) -> Change:
+    """Catches up those rows of a weight that were current after `since` steps."""
+
+    def columns(table: jax.Array, ids: jax.Array) -> list[jax.Array]:
+        found = rows.take(table.astype(jnp.finfo(moments[0].dtype).dtype), ids)
+        return [x.reshape(-1, *[1] * (w.ndim - 1)) for x in found.T]
+
+    w, entry = finite_part(w), since % RING
+    if isinstance(state, DeferredState):
+        (a, b, c, d), (v,) = columns(state.ring.reshape(RING, 4), entry), moments
+        return a * w + b * v, (c * w + d * v,)
+    entry = 2 * entry + entries(state.decays)[name]
+    return AdamEntry(*columns(state.ring.reshape(2 * RING, -1), entry)).settle(
+        w, moments[0], moments[1], like(state.eps, w)
+    )
 
 
 def due(count: jax.Array, size: int) -> jax.Array:
@@ -55,3 +59,58 @@ def due(count: jax.Array, size: int) -> jax.Array:
 def stamp(since: jax.Array, count: jax.Array) -> jax.Array:
     """`count` for each row. Depending on the old stamps lets XLA overwrite them in place."""
     return jnp.maximum(since, count)
+
+
+def empty_ring(no_steps: np.ndarray, dtype: np.dtype) -> jax.Array:
+    """A ring in which nothing has been missed."""
+    return jnp.tile(jnp.array(no_steps, dtype), (RING, 1, 1))
+
+
+NO_MOMENTUM_STEPS = np.array([[0, 0], [0, 1]])
+
+
+def advance_momentum(
+    ring: jax.Array, idle_step: Callable[[jax.Array, Moments], Change]
+) -> jax.Array:
+    """One more step for each entry: the 2x2 matrix that maps a row's `(weight, velocity)`."""
+    moved, velocity = ring[:, 0], ring[:, 1]
+    change, (velocity,) = idle_step(moved + jnp.array([[1, 0]], ring.dtype), (velocity,))
+    return jnp.stack([moved + change, velocity], axis=1)
+
+
+class AdamEntry(NamedTuple):
+    """Some idle steps of AdamW. The ring has one for leaves without decay, and one for the rest.
+
+    The steps add up to `m * sum(a / (sqrt(v)*s + eps))`, where `a` and `s` depend on the step
+    alone. The entry keeps that sum for three sizes of `sqrt(v)`, and interpolates between them.
+    """
+
+    decay: jax.Array  # The product of the weight's factors, less 1.
+    b1: jax.Array  # The product of the first moment's.
+    b2: jax.Array
+    ratio: jax.Array  # That of `b1 / sqrt(b2)`, which lasts after both have underflowed.
+    far_below: jax.Array  # sum(a): where `sqrt(v)` is far below `eps`.
+    between: jax.Array  # sum(a / (_MIDDLE*s + 1)): where it is `_MIDDLE` times `eps`.
+    far_above: jax.Array  # sum(a / s)
+
+    def advanced(
+        self, rate: Scalar, decay: jax.Array, betas: tuple[Scalar, Scalar], biases: Moments
+    ) -> "AdamEntry":
+        """After one more step, whose bias corrections divide by `biases`."""
+        b1, b2 = self.b1 * betas[0], self.b2 * betas[1]
+        ratio, size = self.ratio * (betas[0] / betas[1] ** 0.5), rate / biases[0]
+        terms = b1, b1 / (_MIDDLE * root(b2 / biases[1]) + 1), ratio * root(biases[1])
+        shrink = rate * decay
+        sums = (x + (size * term - shrink * x) for x, term in zip(self[4:], terms, strict=True))
+        return AdamEntry(self.decay - shrink * (1 + self.decay), b1, b2, ratio, *sums)
+
+    def settle(self, w: jax.Array, m: jax.Array, v: jax.Array, eps: Scalar) -> Change:
+        below, between, above = (jnp.where(self.between == 0, 1, x) for x in self[4:])
+        # The sum is `far_above / (sqrt(v) + eps*y)`, for a `y` that rises slowly with `v`.
+        least, size = above / below, jnp.maximum(root(v), np.finfo(np.float32).tiny)
+        rise = (above / between - _MIDDLE - least) * (1 + least / _MIDDLE)
+        y = least + rise * size / (size + eps * least)
+        return self.decay * w - m * self.far_above / (size + eps * y), (self.b1 * m, self.b2 * v)
+
+
+NO_ADAM_STEPS = np.array([[0, 1, 1, 1, 0, 0, 0]] * 2)

@@ -44,7 +44,10 @@ def pmean(grads: T, axis_name: Hashable) -> T:
 
 def summed(x: IndexedSlices, axes: Hashable) -> IndexedSlices:
     """The sum over devices, on each of them: their slices, stacked."""
-    return map_arrays(lambda array: jax.lax.all_gather(array, axes, to="invarying"), x)
+    names = axes if isinstance(axes, tuple) else (axes,)
+    mapped = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)  # Or else `vmap`'s.
+    to = "invarying" if mapped else "varying"
+    return map_arrays(lambda array: jax.lax.all_gather(array, axes, to=to), x)
 
 
 def placed(x: IndexedSlices, spec: meshes.Spec, shape: Shape) -> IndexedSlices:

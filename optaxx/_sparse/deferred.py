@@ -1,4 +1,4 @@
-"""Exact momentum at the cost of a batch."""
+"""Dense optimizers' results, at the cost of a batch."""
 
 import functools
 
@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, meshes, rows, visits
-from optaxx._foundations.copies import weight_rows
-from optaxx._foundations.dtypes import finite_part, like, wide_dtype, widen
-from optaxx._foundations.leaves import Leaves, addable, by_path, entries, zeros
-from optaxx._foundations.slices import IndexedSlices, dense, is_sparse
-from optaxx._foundations.states import DeferredState, LearningRateState
+from optaxx._foundations import checks, masks, notes
+from optaxx._foundations.dtypes import abs_square, finite_part, like, root
+from optaxx._foundations.leaves import Leaves, by_path, entries, zeros
+from optaxx._foundations.masks import Mask
+from optaxx._foundations.states import DeferredAdamState, DeferredState
 from optaxx._foundations.transform import transformation
 from optaxx._foundations.types import Scalar, Tree
-from optaxx._foundations.verdict import Verdict
-from optaxx._sparse import backlog
+from optaxx._rules import moments
+from optaxx._sparse import backlog, deferral
+from optaxx._sparse.backlog import NO_ADAM_STEPS, NO_MOMENTUM_STEPS, AdamEntry, Change, Moments
 
 
 def deferred_momentum(
@@ -53,7 +53,7 @@ def deferred_momentum(
         >>> tx, w = deferred_momentum(1.0, 0.5), jnp.zeros(3)
         >>> state = tx.init(w)
         >>> for row in (2, 0):
-        ...     updates, state = tx.update(IndexedSlices([row], [1.0], w.shape), state, w)
+        ...     updates, state = tx.update(optaxx.IndexedSlices([row], [1.0], w.shape), state, w)
         ...     w = optax.apply_updates(w, updates)
         >>> print(w, optaxx.catch_up(w, state)[0])
         [-1.  0. -1.] [-1.   0.  -1.5]
@@ -63,82 +63,121 @@ def deferred_momentum(
     l2_decay = checks.number("l2_decay", l2_decay, at_least=0)
 
     def init(params: Tree) -> DeferredState:
-        leaves = Leaves(params)
-        count, settled, stale = (jnp.zeros((), jnp.int32) for _ in range(3))
-        pairs = zip(leaves.names, leaves.arrays(), strict=True)
-        since = {name: rows.counters(w) for name, w in pairs if jnp.ndim(w)}
-        dtype = jnp.finfo(jnp.result_type(jnp.float32, *map(wide_dtype, leaves))).dtype
-        rate = LearningRateState(count, jnp.array(schedule(count), jnp.float32))
-        ring = backlog.empty_ring(dtype)
-        return DeferredState(rate, zeros(params), by_path(since), ring, settled, stale)
+        shared = deferral.start(Leaves(params), schedule, NO_MOMENTUM_STEPS)
+        return DeferredState(trace=zeros(params), **shared._asdict())
 
     def update(
         updates: Tree, state: DeferredState, params: Tree = None, **extra: object
     ) -> tuple[Tree, DeferredState]:
-        grads, verdict = Leaves(updates, params), Verdict.of(state)
-        weights, trace = grads.weights("deferred_momentum"), grads.of(state.trace)
-        before = state.rate_state.count
-        count, rate = optax.safe_increment(before), schedule(before)
+        grads, rate = Leaves(updates, params), schedule(state.rate_state.count)
 
-        def step(w: jax.Array, v: jax.Array, g: Scalar = 0) -> backlog.Pair:
+        def rule(_: int, w: jax.Array, old: Moments, g: Scalar = 0) -> Change:
+            (v,) = old
             g = g + like(l2_decay, v) * finite_part(w)
             v = like(momentum, v) * v + g
-            return -like(rate, v) * (g + like(momentum, v) * v if nesterov else v), v
+            return -like(rate, v) * (g + like(momentum, v) * v if nesterov else v), (v,)
 
-        def late_step(since: jax.Array, w: jax.Array, v: jax.Array, g: jax.Array) -> backlog.Pair:
-            owed, v = backlog.settle(state.ring, since, widen(w), v)
-            change, v = step(widen(w) + owed, v, g)
-            return owed + change, v
-
-        def step_rows(
-            w: jax.Array, block: visits.Block, carry: tuple[jax.Array, ...]
-        ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-            (at, g), (v, since, stale) = block, carry
-            last = at.take(since)
-            change, new = late_step(last, weight_rows(w, at), at.take(v), g)
-            used = g.any(axis=tuple(range(1, g.ndim)))
-            stale += _total(used & (last != before))
-            since = verdict.put(since, at, backlog.stamp(last, count))
-            return change, (verdict.put(v, at, new), since, stale)
-
-        out, since = [], entries(state.since)
-        stale, settled = jnp.zeros((), jnp.int32), count
-        for i, (name, g, w, v) in enumerate(zip(grads.names, grads, weights, trace, strict=True)):
-            if not jnp.ndim(v):
-                change, new = step(widen(w), v, widen(g))
-                trace[i] = verdict.keep(new.astype(v.dtype), v)
-            elif is_sparse(g) and g.axis == 0:
-                ids, settled = backlog.due(before, g.shape[0]), state.settled_at
-                blank = jnp.zeros((len(ids), *g.shape[1:]), g.dtype)
-                on_rows = functools.partial(step_rows, w)
-                change, (trace[i], since[name], stale) = visits.visit(
-                    on_rows, g + IndexedSlices(ids, blank, g.shape), v, (v, since[name], stale)
-                )
-            else:
-                change, new = late_step(since[name], w, v, dense(g, v))
-                trace[i] = verdict.keep(new.astype(v.dtype), v)
-                since[name] = verdict.keep(backlog.stamp(since[name], count), since[name])
-            out.append(change)
-        for name in sorted(since.keys() - set(grads.names)):
-            # A gradient of `None` means no step. Rows that are behind cannot be spared it.
-            current = since[name] == before
-            since[name] = verdict.keep(jnp.where(current, count, since[name]), since[name])
-            behind = _total(~current)
-            stale, settled = stale + behind, jnp.where(behind == 0, settled, state.settled_at)
-        new_state = DeferredState(
-            rate_state=LearningRateState(count, jnp.array(rate, jnp.float32)),
-            trace=grads.replace(trace, state.trace),
-            since=since or state.since,
-            ring=backlog.advance(state.ring, count, step),
-            settled_at=settled,
-            stale_rows=state.stale_rows + jnp.minimum(stale, 2**31 - 1 - state.stale_rows),
-        )
-        return addable(grads.replace(out)), verdict.vouch(new_state, "trace", "since")
+        weights = grads.weights("deferred_momentum")
+        ring = backlog.advance_momentum(state.ring, functools.partial(rule, 0))
+        return deferral.step(rule, grads, weights, state, rate, ring, NO_MOMENTUM_STEPS)
 
     return transformation(init, update)
 
 
-def _total(flags: jax.Array) -> jax.Array:
-    """How many are true. Inside `shard_map`, that is on all the devices that differ."""
-    total = jnp.sum(flags, dtype=jnp.int32)
-    return jax.lax.psum(total, tuple(axes)) if (axes := meshes.varying(total)) else total
+def deferred_adam(
+    learning_rate: optax.ScalarOrSchedule = 1e-3,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    *,
+    weight_decay: Scalar = 0.0,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Dense AdamW's result, with an idle row's steps put off until it is next needed.
+
+    Use it with `catch_up`, as `deferred_momentum` is used. The missed steps of a row are summed
+    in closed form. That is exact where the gradients are far above `eps` or far below it, and a
+    close interpolation between.
+
+    Leaves with a dense gradient, or one by columns, get ordinary AdamW. This must be the last
+    transformation in its chain.
+
+    Args:
+        learning_rate: A rate or a schedule.
+        b1: The first moment's rate, in [0, 1).
+        b2: The second moment's rate, above `b1**2` and below 1.
+        eps: Added to the denominator.
+        weight_decay: Decoupled decay, which follows the learning rate.
+        mask: The leaves that decay; all by default.
+
+    Returns:
+        A gradient transformation.
+
+    Raises:
+        ValueError: If an argument is out of range, or `update` gets no parameters.
+
+    Examples:
+        >>> tx, w = deferred_adam(0.1), jnp.zeros(3)
+        >>> state = tx.init(w)
+        >>> for row in (2, 0):
+        ...     updates, state = tx.update(optaxx.IndexedSlices([row], [1.0], w.shape), state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> print(w[2].round(3), optaxx.catch_up(w, state)[0][2].round(3))
+        -0.1 -0.167
+    """
+    schedule = checks.schedule("learning_rate", learning_rate)
+    betas = b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
+    if not isinstance(b1, jax.Array) and not isinstance(b2, jax.Array) and b1**2 >= b2:
+        raise ValueError(
+            f"b2 must be above b1**2, or an idle row's steps grow. Got b1={b1} and b2={b2}."
+        )
+    eps, mask = checks.epsilon(eps), masks.check("mask", mask)
+    weight_decay = checks.number("weight_decay", weight_decay, at_least=0)
+
+    def flags(leaves: Leaves) -> dict[str, jax.Array]:
+        pairs = zip(leaves.names, leaves.selected(mask), strict=True)
+        return {name: jnp.array(chosen, jnp.int32) for name, chosen in pairs}
+
+    def init(params: Tree) -> DeferredAdamState:
+        leaves = Leaves(params)
+        shared = deferral.start(leaves, schedule, NO_ADAM_STEPS)
+        return DeferredAdamState(
+            count=jnp.zeros((), jnp.int32),
+            mu=zeros(params),
+            nu=jax.tree.map(jnp.real, zeros(params)),
+            betas=jnp.array(betas, jnp.float32),
+            eps=jnp.array(eps, shared.ring.dtype),
+            decays=by_path(flags(leaves)),
+            **shared._asdict(),
+        )
+
+    def update(
+        updates: Tree, state: DeferredAdamState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, DeferredAdamState]:
+        grads, rate = Leaves(updates, params), schedule(state.rate_state.count)
+        weights, decays = grads.weights("deferred_adam"), grads.selected(mask)
+        count = optax.safe_increment(state.count)
+        biases = tuple(moments.bias(b, count.astype(float)) for b in betas)
+
+        def rule(i: int, w: jax.Array, old: Moments, g: jax.Array) -> Change:
+            m, v = moments.average(old[0], g, b1), moments.average(old[1], abs_square(g), b2)
+            c1, c2 = (like(1 / x, v) for x in biases)
+            direction = m * c1 / (root(v * c2) + like(eps, v))
+            if decays[i]:
+                direction += like(weight_decay, v) * finite_part(w)
+            return -like(rate, v) * direction, (m, v)
+
+        both = jnp.array([[0, weight_decay]], state.ring.dtype)
+        ring = AdamEntry(*jnp.unstack(state.ring, axis=-1)).advanced(rate, both, betas, biases)
+        out, new = deferral.step(
+            rule, grads, weights, state, rate, jnp.stack(ring, axis=-1), NO_ADAM_STEPS
+        )
+        own = new._replace(
+            count=count,
+            betas=jnp.array(betas, jnp.float32),
+            eps=jnp.array(eps, state.eps.dtype),
+            decays=entries(state.decays) | flags(grads) or state.decays,
+        )
+        return out, notes.with_fields(new, own)
+
+    return transformation(init, update)

@@ -14,6 +14,7 @@ from optaxx._foundations.noise import NEAREST
 from optaxx._foundations.stock import ADAM_FAMILY
 from optaxx._foundations.traits import Traits
 from optaxx._foundations.types import T, Tree
+from optaxx._sparse import backlog
 from optaxx.interop._arrays import placed_like
 from optaxx.interop._conventions import MOMENTS
 from optaxx.interop._steps import Betas
@@ -53,7 +54,7 @@ def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
 
 def require_settled(opt_state: Tree) -> None:
     """Raises if the state holds work that another framework has no place for."""
-    for state, _ in nesting.find(opt_state, states.DeferredState):
+    for state, _ in nesting.find(opt_state, states.DEFERRED):
         if state.settled_at != state.rate_state.count:
             raise ValueError("Some rows are behind: call catch_up(params, opt_state) first.")
     for state, _ in nesting.find(opt_state, optax.MultiStepsState):
@@ -84,6 +85,12 @@ def set_step(opt_state: T, step: int) -> T:
     def fill(_: str, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: placed_like(np.full(x.shape, step), x), tree)
 
+    def forget(state: backlog.State) -> backlog.State:
+        no_steps = np.asarray(state.ring)[int(state.rate_state.count) % backlog.RING]
+        ring = placed_like(np.broadcast_to(no_steps, state.ring.shape), state.ring)
+        return state._replace(ring=ring)
+
+    opt_state = nesting.rewrite(opt_state, states.DEFERRED, forget)
     return _rewrite_fields(opt_state, lambda traits: traits.steps, fill)
 
 
