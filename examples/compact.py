@@ -20,6 +20,7 @@ import optaxx
 
 MODEL, LAYERS, HEADS = "distilbert/distilgpt2", 6, 12
 BATCH, LENGTH = 2, 64
+RUNS = ["float32", "24-bit", "stochastic", "unprotected"]
 Params = dict[str, jax.Array]
 
 
@@ -110,6 +111,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--held-out", type=int, default=32, help="batches to evaluate on")
     parser.add_argument("--learning-rate", type=float, default=2e-5)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     args = parser.parse_args()
     weights, (data, held_out) = pretrained(), batches(args.steps, args.held_out)
     size, evaluate = optax.tree.size(weights), jax.jit(loss)
@@ -119,7 +121,8 @@ def main() -> None:
 
     print(f"{size / 1e6:.0f}M parameters. Before: {held_out_loss(jax.device_put(weights)):.4f}")
     print("weights       held-out loss   bytes a parameter: weights, state   seconds")
-    for name, (dtype, tx) in optimizers(args.learning_rate, args.steps).items():
+    for name in args.runs:
+        dtype, tx = optimizers(args.learning_rate, args.steps)[name]
         began = time.perf_counter()
         params, state = train(optaxx.skip_nonfinite(tx), dtype, weights, data)
         own, kept = (sum(x.nbytes for x in jax.tree.leaves(t)) / size for t in (params, state))

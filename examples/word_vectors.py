@@ -55,10 +55,20 @@ def sample(tokens: np.ndarray, size: int, seed: int) -> tuple[np.ndarray, np.nda
     return tokens[at], tokens[np.column_stack([near, far])]
 
 
-def train(mode: str, words: int, tokens: np.ndarray, held_out: Any, steps: int) -> dict[str, Any]:
-    """Trains with `"dense"`, `"lazy"` or `"deferred"` momentum, evaluating five times."""
-    model = SkipGram(words)
-    rate = optaxx.warmup_schedule(5.0, steps, warmup_fraction=0.02)
+def optimizer(mode: str, rule: str, steps: int) -> optax.GradientTransformation:
+    """Adam or momentum, in the mode `"dense"`, `"lazy"` or `"deferred"`."""
+    rate = optaxx.warmup_schedule(0.005 if rule == "adam" else 5.0, steps, warmup_fraction=0.02)
+    if mode == "deferred":
+        return optaxx.deferred_adam(rate) if rule == "adam" else optaxx.deferred_momentum(rate, 0.9)
+    stock = optax.adam(rate) if rule == "adam" else optax.sgd(rate, momentum=0.9)
+    return optaxx.lazy(stock) if mode == "lazy" else stock
+
+
+def train(
+    mode: str, rule: str, words: int, tokens: np.ndarray, held_out: Any, steps: int
+) -> dict[str, Any]:
+    """Trains one model, evaluating it five times."""
+    model, tx = SkipGram(words), optimizer(mode, rule, steps)
 
     def loss(params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
         scores = model.apply({"params": params}, *batch)
@@ -66,11 +76,8 @@ def train(mode: str, words: int, tokens: np.ndarray, held_out: Any, steps: int) 
         return losses.mean(), jnp.mean(scores[:, 0] > scores[:, 1:].max(1))
 
     if mode == "dense":
-        tx = optax.sgd(rate, momentum=0.9)
         value_and_grad = jax.value_and_grad(loss, has_aux=True)
     else:
-        lazy = optaxx.lazy(optax.sgd(rate, momentum=0.9))
-        tx = lazy if mode == "lazy" else optaxx.deferred_momentum(rate, 0.9)
         value_and_grad = optaxx.sparse_value_and_grad(loss, "embedding", has_aux=True)
 
     @jax.jit(donate_argnums=(0, 1))
@@ -96,7 +103,9 @@ def train(mode: str, words: int, tokens: np.ndarray, held_out: Any, steps: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12_000)
-    steps = parser.parse_args().steps
+    parser.add_argument("--rule", choices=["adam", "momentum"], default="adam")
+    args = parser.parse_args()
+    steps = args.steps
     if steps < 1:
         parser.error("--steps must be at least 1")
     words, tokens, rest = load()
@@ -105,7 +114,7 @@ def main() -> None:
     print(f"Accuracy: the true neighbour among {NEGATIVES + 1} words, in held-out speeches\n")
     print(f"{'':10}{'loss':>8}{'accuracy':>10}{'ms a step':>11}{'seconds':>9}")
     for mode in ("dense", "lazy", "deferred"):
-        run = train(mode, len(words), tokens, held_out, steps)
+        run = train(mode, args.rule, len(words), tokens, held_out, steps)
         (loss, accuracy), times = run["curve"][steps], run["times"]
         print(
             f"{mode:10}{loss:8.4f}{accuracy:10.1%}{np.median(times) * 1e3:11.1f}{sum(times):9.1f}"

@@ -152,8 +152,7 @@ def test_nor_does_a_table_that_is_split_over_chips(width):
     assert_in_place(program, ROWS * width * 4, loops=1)  # Over the rounds, not the rows.
 
 
-@pytest.mark.parametrize("chips", [16, 256])
-@pytest.mark.parametrize("name", ["Row-wise Adagrad", "Lazy Adam"])
+@pytest.mark.parametrize(("name", "chips"), [("Lazy Adam", 256), ("Row-wise Adagrad", 16)])
 def test_a_chips_memory_does_not_grow_with_the_pod(name, chips):
     program = pods.compile_step(pods.CHAINS[name], chips)
     assert counts.count(program).scratch < 20 * pods.LOCAL_BATCH

@@ -1,5 +1,6 @@
 """The README, the docs, the notebooks and the examples, run as a user would run them."""
 
+import os
 import re
 import runpy
 import subprocess
@@ -82,6 +83,18 @@ def test_the_recommender_learns_alike_with_far_less_state():
     assert sparse[:2] == pytest.approx(dense[:2], abs=2e-3)  # The loss and the AUC.
     assert min(dense[1], row_wise[1]) > 0.7
     assert row_wise[3] < dense[3] / 30
+
+
+@pytest.mark.skipif(not os.environ.get("DOWNLOAD"), reason="needs a model: make test DOWNLOAD=1")
+def test_a_pretrained_model_trains_alike_in_compact_state():
+    out = example(
+        "compact.py --steps 4 --held-out 1 --learning-rate 1e-4 --runs float32 24-bit stochastic"
+    )
+    (before,), lines = numbers(r"Before: (\S+)", out), out.splitlines()[-3:]
+    wide, *compact = ([float(x) for x in line.split()[1:4]] for line in lines)
+    assert wide[0] < 0.995 * before < 5
+    assert [run[0] for run in compact] == pytest.approx([wide[0]] * 2, rel=0.005)
+    assert [round(run[2], 1) for run in (wide, *compact)] == [8, 3, 2]
 
 
 def test_the_fine_tune_learns():
