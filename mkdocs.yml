@@ -6,8 +6,10 @@ nav:
   - chains.md
   - half-precision.md
   - sparse.md
+  - fine-tuning.md
   - groups-and-pruning.md
   - stopping.md
+  - from-optax.md
   - porting.md
   - checkpoints.md
   - sharding.md

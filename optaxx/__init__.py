@@ -7,13 +7,17 @@ from optaxx._foundations.masks import Mask
 from optaxx._foundations.slices import IndexedSlices
 from optaxx._foundations.states import Progress, StoppingState
 from optaxx._foundations.types import Scalar
+from optaxx._inspect.leaf_norms import leaf_norms, track_leaf_norms
 from optaxx._inspect.metrics import metrics, trust_ratios
 from optaxx._inspect.summary import summary
-from optaxx._optimizers import adagrad, adam, adamax, lamb, radam, sgd, sparse_momentum
+from optaxx._optimizers.adam import adam, adamax, adamw, radam
+from optaxx._optimizers.descent import adagrad, sgd, sparse_momentum
+from optaxx._optimizers.lamb import lamb
 from optaxx._precision.loss_scale import dynamic_loss_scale, scale_loss
 from optaxx._precision.master import master_weights, stochastic_rounding
 from optaxx._precision.saving import get_master_weights, set_master_weights
 from optaxx._precision.skipping import skip_nonfinite
+from optaxx._precision.spikes import skip_spikes
 from optaxx._rules.adagrad import scale_by_adagrad
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
@@ -31,7 +35,9 @@ from optaxx._sparse.embedding_bag import embedding_bag
 from optaxx._sparse.gradients import sparse_value_and_grad
 from optaxx._sparse.layouts import table_layouts
 from optaxx._sparse.lazy import lazy
+from optaxx._structure.accumulation import accumulate, microbatch_mean
 from optaxx._structure.averaging import average_weights, averaged_weights
+from optaxx._structure.freezing import train_only
 from optaxx._structure.groups import param_groups
 from optaxx._structure.lookahead import lookahead
 from optaxx._structure.pruning import apply_pruning, prune
@@ -48,9 +54,11 @@ __all__ = [
     "Scalar",
     "StopReason",
     "StoppingState",
+    "accumulate",
     "adagrad",
     "adam",
     "adamax",
+    "adamw",
     "add_decay",
     "apply_pruning",
     "average_weights",
@@ -68,10 +76,12 @@ __all__ = [
     "interop",
     "lamb",
     "lazy",
+    "leaf_norms",
     "lookahead",
     "losses",
     "master_weights",
     "metrics",
+    "microbatch_mean",
     "param_groups",
     "pmean",
     "prune",
@@ -91,11 +101,14 @@ __all__ = [
     "sgd",
     "shard_state",
     "skip_nonfinite",
+    "skip_spikes",
     "sparse_momentum",
     "sparse_value_and_grad",
     "stochastic_rounding",
     "summary",
     "table_layouts",
+    "track_leaf_norms",
+    "train_only",
     "trust_ratios",
     "warmup_schedule",
 ]

@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     takes_schedule: bool = True
     rounds_at_random: bool = False
     differentiable: bool = True
+    outermost: bool = False  # Then it cannot be inside an overflow check.
     lazy: bool = False  # Then a sparse gradient differs from its dense form.
 
 
@@ -37,7 +38,15 @@ def with_small_int8(tx):
 
 TABLE = {
     "adam": Entry(lambda lr, b1=0.9, b2=0.99, eps=1e-8: ox.adam(lr, b1, b2, eps)),
-    "adamw": Entry(lambda lr, wd=1e-3: ox.adam(lr, weight_decay=wd, mask="kernel|table")),
+    "adamw": Entry(
+        lambda lr, wd=1e-3, root=1e-9: ox.adamw(
+            lr,
+            eps_root=root,
+            weight_decay=lambda t: wd / (1 + t),
+            mask="kernel|table",
+            nesterov=True,
+        )
+    ),
     "adam_bfloat16": Entry(lambda lr: ox.adam(lr, state_dtype=jnp.bfloat16), rounds_at_random=True),
     "adam_int8": Entry(
         lambda lr: with_small_int8(ox.adam(lr, state_dtype=jnp.int8)), differentiable=False
@@ -52,11 +61,19 @@ TABLE = {
     "sparse_momentum": Entry(
         lambda lr, r=0.5: ox.sparse_momentum(lr, nesterov=True, rescale_grad=r)
     ),
-    "trust_ratio": Entry(lambda lr: then_rate(ox.scale_by_trust_ratio(), lr=lr), 0.02),
+    "trust_ratio": Entry(
+        lambda lr: then_rate(ox.scale_by_trust_ratio(stacked="kernel"), lr=lr), 0.02
+    ),
     "clip_by_global_norm": Entry(lambda lr, c=4.0: then_rate(ox.clip_by_global_norm(c), lr=lr)),
     "clip_by_norm": Entry(lambda lr, c=2.0: then_rate(ox.clip_by_norm(c), lr=lr)),
     "clip_by_value": Entry(lambda lr, c=0.5: then_rate(ox.clip_by_value(-c, c), lr=lr)),
     "skip_nonfinite": Entry(lambda lr: ox.skip_nonfinite(ox.sgd(lr, 0.5))),
+    "skip_spikes": Entry(
+        lambda lr, f=50.0, n=20: ox.skip_spikes(ox.sgd(lr, 0.5), factor=f, history=n)
+    ),
+    "track_leaf_norms": Entry(lambda lr: ox.track_leaf_norms(ox.sgd(lr)), outermost=True),
+    "train_only": Entry(lambda lr: ox.train_only(ox.sgd(lr, 0.5), True), outermost=True),
+    "accumulate": Entry(lambda lr, every=1: ox.accumulate(ox.sgd(lr, 0.5), every)),
     "dynamic_loss_scale": Entry(
         lambda lr, every=3, scale=2.0: ox.dynamic_loss_scale(
             optax.chain(ox.clip_by_global_norm(1.0), ox.adam(lr)),

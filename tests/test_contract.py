@@ -90,8 +90,11 @@ def test_map_params_finds_exactly_the_weight_shaped_state(tx):
     state = tx.init(h.tree())
     shapes = {shape[:n] for shape in h.SHAPES.values() for n in (1, 2)}  # Or one number a row.
     marked = optax.tree.map_params(tx, lambda _: "weight", state)
-    for x, mark in zip(jax.tree.leaves(state), jax.tree.leaves(marked), strict=True):
-        assert isinstance(mark, str) == (x.shape in shapes and x.dtype != "int32")
+    for (path, x), mark in zip(
+        jax.tree.leaves_with_path(state), jax.tree.leaves(marked), strict=True
+    ):
+        by_path = x.dtype == "int32" or "trust_ratios" in str(path)
+        assert isinstance(mark, str) == (x.shape in shapes and not by_path)
 
 
 def test_initialises_from_shapes(entry, tx):
@@ -110,8 +113,12 @@ def test_a_sparse_gradient_means_its_dense_form(entry, tx, axis):
     h.assert_close(sparse, dense)
 
 
-def test_a_skipped_step_leaves_no_trace(tx):
+def test_a_skipped_step_leaves_no_trace(entry, tx):
     params = h.tree()
+    if entry.outermost:
+        with pytest.raises(ValueError, match=r"outermost|outside"):
+            ox.skip_nonfinite(tx).init(params)
+        return
     if "stuck_steps" in ox.metrics(tx.init(params)):
         tx, inner = tx, lambda state: state.skip_state.inner_state
     else:
@@ -122,9 +129,9 @@ def test_a_skipped_step_leaves_no_trace(tx):
     chex.assert_trees_all_equal((p1, inner(s1)), (p2, inner(s2)))
 
 
-def test_no_note_is_left_on_the_state(tx):
+def test_no_note_is_left_on_the_state(entry, tx):
     params = h.tree()
-    if "stuck_steps" not in ox.metrics(tx.init(params)):
+    if not entry.outermost and "stuck_steps" not in ox.metrics(tx.init(params)):
         tx = ox.skip_nonfinite(tx)
     state = tx.update(h.sparse_gradients(1)[0], tx.init(params), params)[1]
     assert b"verdict" not in pickle.dumps(state)

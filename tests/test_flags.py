@@ -1,6 +1,7 @@
 import argparse
 
 import chex
+import optax
 import pytest
 
 import optaxx as ox
@@ -72,3 +73,38 @@ def test_a_config_that_misspells_or_repeats_a_flag():
         flags.optimizer_from_args({"learnig_rate": 0.1}, 10)
     with pytest.raises(ValueError, match="given twice"):
         flags.optimizer_from_args({"learning_rate": 0.1, "learning-rate": 0.2}, 10)
+
+
+def test_an_empty_no_decay_spares_nothing():
+    tx = flags.optimizer_from_args({"no_decay": [], "learning_rate": 1, "weight_decay": 0.5}, 0)
+    params = h.tree()
+    end, _ = h.run(tx, params, [optax.tree.zeros_like(params)])
+    h.assert_close(end, optax.tree.scale(0.5, params))
+
+
+def test_the_optimizers_section_is_taken():
+    tx = flags.optimizer_from_args({"optimizer": {"learning_rate": 0.5}, "data": {"seed": 1}}, 0)
+    assert ox.metrics(tx.init(h.tree()))["learning_rate"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"lr": 0.5}, "'lr'.*learning_rate"),
+        ({"adam_epsilon": 1e-8}, "'adam_epsilon'.*by epsilon"),
+        ({"warmup_steps": 100}, "'warmup_steps'.*warmup_proportion"),
+        ({"optimizer": "adamw"}, "'optimizer'.*opt_type"),
+        ({"optimizer": {"fused": True}}, "'optimizer.fused'.*no such setting"),
+        ({"train": {"learning_rate": 0.5}}, "'train.learning_rate'.*Move it"),
+        ({"batch_size": 8}, "no setting of the optimizer"),
+        ({}, "is empty"),
+    ],
+)
+def test_a_setting_that_is_not_taken_is_named(config, message):
+    with pytest.warns(UserWarning, match=message):
+        flags.optimizer_from_args(config, 10)
+
+
+def test_an_empty_file():
+    with pytest.raises((TypeError, ValueError), match="empty"):
+        flags.optimizer_from_args(None, 10)

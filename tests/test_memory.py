@@ -57,6 +57,18 @@ def test_the_deberta_recipe_with_master_weights(dtype, period):
     assert share(tx, TREES["matrices"], dtype, dtype) < 0.05
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ox.recipes.deberta(100, fp16=True, accumulation_steps=4),
+        ox.dynamic_loss_scale(ox.accumulate(ox.master_weights(ADAMW), 4)),
+        ox.dynamic_loss_scale(ox.master_weights(ox.accumulate(ADAMW, 4))),
+    ],
+)
+def test_accumulation_is_in_place(tx):
+    assert share(tx, TREES["matrices"], jnp.float16, jnp.float16) < 0.05
+
+
 @pytest.mark.parametrize("name", dense.COMPACT)
 def test_compact_steps(name):
     bytes_each = 4 * share(dense.COMPACT[name], TREES["matrices"], jnp.bfloat16, jnp.bfloat16)

@@ -14,14 +14,18 @@ from tests import helpers as h
 
 MESH = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
 WRAPPERS = {  # In the documented order, from the outside in.
+    "train_only": lambda tx: ox.train_only(tx, "bias|kernel|table"),
     "replicated": ox.replicated,
     "shard": lambda tx: ox.shard_state(tx, MESH, "data"),
+    "norms": ox.track_leaf_norms,
     "scale": lambda tx: ox.dynamic_loss_scale(tx, init_scale=4, growth_interval=2),
     "skip": ox.skip_nonfinite,
+    "spikes": lambda tx: ox.skip_spikes(tx, factor=20, history=5),
     "master": ox.master_weights,
     "24 bits": lambda tx: ox.master_weights(tx, bits=24),
     "stochastic": ox.stochastic_rounding,
-    "accumulate": lambda tx: optax.MultiSteps(tx, 2),
+    "accumulate": lambda tx: ox.accumulate(tx, 2),
+    "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
     "average": lambda tx: ox.average_weights(tx, 0.5),
     "lookahead": lambda tx: ox.lookahead(tx, period=2, alpha=0.3),
     "prune": lambda tx: ox.prune(tx, 30),
@@ -35,6 +39,7 @@ RULES = {
     "deferred": ox.deferred_momentum(0.05),
 }
 STEPS, OVERFLOW, LIMIT = 6, 2, 1.5
+WINDOWS, FROZEN = {"accumulate", "MultiSteps"}, {"groups": "bias", "train_only": "base"}
 
 
 def reference(names, lazy, weights, grads):
@@ -44,7 +49,7 @@ def reference(names, lazy, weights, grads):
         limit = np.percentile(abs(np.concatenate([w["kernel"], w["table"]])), 30)
         keep |= {k: abs(w[k]) >= limit for k in ("kernel", "table")}
     average = {k: x * keep[k] for k, x in w.items()}
-    for k in w.keys() - ({"bias"} if "groups" in names else set()):
+    for k in w.keys() - {FROZEN.get(name) for name in names}:
         w[k] = slow = w[k] * keep[k]
         velocity = 0
         for t, g in enumerate(grads, 1):
@@ -83,7 +88,7 @@ def draw(rng, swaps):
     ("names", "rule"),
     [
         (list(WRAPPERS), "momentum"),
-        ([name for name in WRAPPERS if name != "accumulate"], "stock"),
+        ([name for name in WRAPPERS if name not in WINDOWS], "stock"),
         (["scale", "master", "groups"], "deferred"),
         *(draw(random.Random(seed), 0) for seed in range(15)),
     ],
@@ -96,7 +101,7 @@ def test_the_documented_order_is_right(names, rule):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_other_order_is_right_or_raises(seed):
     rng = random.Random(seed)
-    drawn = [draw(rng, rng.randint(1, 3)) for _ in range(20)]
+    drawn = [draw(rng, rng.randint(1, 3)) for _ in range(26)]
     others = [case for case in drawn if not must_work(*case)]
     assert sum(compare(*case) for case in others) >= 5
 
@@ -108,9 +113,13 @@ def compare(names, rule):
         tx = WRAPPERS[name](tx)
     half = bool({"master", "24 bits", "stochastic"} & {*names})
     start, grads = h.tree(0, np.float16 if half else np.float32), h.sparse_gradients(STEPS)
+    start, *grads = ({**x, "base": -x["bias"]} for x in (start, *grads))
     calls = list(grads)
-    if "accumulate" in names:  # It needs dense gradients. Each is given twice.
-        calls = [g for g in h.densify(grads) for _ in range(2)]
+    for _ in WINDOWS & {*names}:  # Each gradient is given twice, and dense.
+        calls = [g for g in h.densify(calls) for _ in range(2)]
+    hide_spikes = {*WINDOWS, "named_chain"}
+    if "spikes" in names and not hide_spikes & {*names[: names.index("spikes")]}:
+        calls.insert(OVERFLOW, {**calls[0], "kernel": calls[0]["kernel"] * 100})
     if {"scale", "skip"} & {*names}:
         calls.insert(OVERFLOW, {**calls[0], "kernel": calls[0]["kernel"] * jnp.nan})
 
@@ -133,7 +142,7 @@ def compare(names, rule):
     # A float16 weight is off by its rounding, and by one more for each sync outside its copy.
     # With no copy, it is rounded on every step.
     ulp = float(jnp.finfo(jnp.float16).eps) * (STEPS / 2 if "stochastic" in names else 1)
-    lazy = ("lazy" in names or rule == "stock") and "accumulate" not in names
+    lazy = ("lazy" in names or rule == "stock") and not WINDOWS & {*names}
     expected = reference(names, lazy, start, h.densify(grads))
     print(names, rule)  # Shown on failure.
     h.assert_close(end, expected, *((2 * ulp, ulp) if half else ()))

@@ -54,13 +54,23 @@ OVERFLOW_CHECK = (
 
 _RUINED = "{} gets the gradients before the overflow check, so one NaN would ruin it for good."
 OVERFLOW_CHECK_IN_USE = (
-    Ban("around", Does.KEEPS_GRADIENTS, _RUINED + _CHECK_OUTERMOST, unless_around=Does.SKIPS),
-    Ban("before", Does.KEEPS_GRADIENTS, _RUINED + _CHECK_OUTERMOST, unless_around=Does.SKIPS),
+    Ban(
+        "around",
+        Does.KEEPS_GRADIENTS,
+        _RUINED + _CHECK_OUTERMOST,
+        unless_around=Does.CHECKS_OVERFLOW,
+    ),
+    Ban(
+        "before",
+        Does.KEEPS_GRADIENTS,
+        _RUINED + _CHECK_OUTERMOST,
+        unless_around=Does.CHECKS_OVERFLOW,
+    ),
     Ban(
         "after",
         Does.KEEPS_GRADIENTS,
         "{} follows the overflow check, and would act on skipped steps." + _CHECK_OUTERMOST,
-        unless_around=Does.SKIPS,
+        unless_around=Does.CHECKS_OVERFLOW,
     ),
 )
 
@@ -84,6 +94,13 @@ AVERAGE = (
     ),
 )
 
+_SEES_FROZEN = "{} would see the frozen gradients. Put train_only outermost."
+TRAIN_ONLY = Ban("around", Does.SKIPS, _SEES_FROZEN), Ban("before", None, _SEES_FROZEN)
+
+LEAF_NORMS = (
+    Ban("around", Does.SKIPS, "track_leaf_norms would not see skipped steps. Put it outside {}."),
+)
+
 PRUNE = (Ban("after", None, "prune is followed by another link. Put that link inside it."),)
 
 LAZY = (
@@ -92,8 +109,8 @@ LAZY = (
         Does.PERIODIC,
         "Inside lazy, {} would reach only the rows of one step, but it needs every row once in "
         "a while. Put prune outside lazy, and lookahead too, or use param_groups to give "
-        "them the dense leaves alone. In place of optax.MultiSteps or apply_every, add the sparse "
-        "gradients up and update once.",
+        "them the dense leaves alone. In place of accumulate, optax.MultiSteps or apply_every, "
+        "use microbatch_mean and update once.",
     ),
     Ban("inside", Does.AVERAGES, "Put average_weights outside lazy, where it is as cheap."),
 )

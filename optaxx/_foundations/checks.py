@@ -74,6 +74,15 @@ def precise(name: str, value: object, **bounds: Unpack[Bounds]) -> Scalar:
     return number(name, value, **bounds)
 
 
+def optional(name: str, value: object, default: float) -> Scalar:
+    """A number that is not negative, or `default` for `None`.
+
+    `optax.inject_hyperparams` saves every argument whose default is a number. So one that is added
+    to a released function defaults to `None`, and older checkpoints still fit.
+    """
+    return default if value is None else number(name, value, at_least=0)
+
+
 def decay_rate(name: str, value: object) -> Scalar:
     """Checks the rate of a moving average, which lies in [0, 1)."""
     value = precise(name, value, at_least=0, below=1)

@@ -61,7 +61,7 @@ class Weight(NamedTuple):
         return Weight(_as_if(digits.astype(jnp.float32) * digit, target), extra)
 
 
-SOURCES = Memo[Weight]("the weight of a precise table")
+SOURCES = Memo[Weight]("the weight behind a precise one")
 
 
 def wide_copy(weight: jax.Array) -> jax.Array:
@@ -77,6 +77,19 @@ def weight_rows(table: jax.Array, at: Rows) -> jax.Array:
     if source := SOURCES.get(table):
         return jax.tree.map(at.take, source).precise()
     return at.take(table)
+
+
+def afresh(params: Tree) -> Tree:
+    """`params`, with each `precise` weight computed again. A `cond` would store it beforehand."""
+    return jax.tree.map(lambda x: w.precise() if (w := SOURCES.get(x)) else x, params)
+
+
+def nearest(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x` rounded as `weight` is, and widened again. XLA may drop such a pair of casts."""
+    if not is_half(weight):
+        return x
+    digit = _last_digit(x := x.astype(jnp.float32), weight.dtype)
+    return _as_if(jnp.round(x * _reciprocal(digit)) * digit, x)
 
 
 def seed(state: Tree, name: str, rows_of: Window | None = None) -> Seed | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic
 
 from optaxx._foundations.types import T
@@ -16,15 +16,16 @@ class Memo(Generic[T]):
     """
 
     def __init__(self, name: str) -> None:
-        self._facts = contextvars.ContextVar[Sequence[tuple[object, T]]](name, default=())
+        self._facts = contextvars.ContextVar[Mapping[int, tuple[object, T]]](name)
 
     @contextlib.contextmanager
     def holding(self, facts: Iterable[tuple[object, T]]) -> Iterator[None]:
-        token = self._facts.set([*facts, *self._facts.get()])
+        token = self._facts.set({**self._facts.get({}), **{id(f[0]): f for f in facts}})
         try:
             yield
         finally:
             self._facts.reset(token)
 
     def get(self, array: object) -> T | None:
-        return next((fact for x, fact in self._facts.get() if x is array), None)
+        found = self._facts.get({}).get(id(array))
+        return None if found is None else found[1]

@@ -162,7 +162,7 @@ class SkipState(NamedTuple):
 
     def traits(self) -> Traits:
         return Traits(
-            Does.SKIPS,
+            Does.SKIPS | Does.CHECKS_OVERFLOW,
             bans=bans.OVERFLOW_CHECK,
             bans_in_use=bans.OVERFLOW_CHECK_IN_USE,
             metrics=lambda: {
@@ -170,6 +170,23 @@ class SkipState(NamedTuple):
                 "skipped_steps": self.skipped_steps,
                 "grad_norm": self.grad_norm,
             },
+        )
+
+
+@state
+class SpikeState(NamedTuple):
+    skipped: jax.Array  # Whether the last step was.
+    spikes: jax.Array
+    in_a_row: jax.Array
+    seen: jax.Array  # How many norms the mean covers.
+    mean_norm: jax.Array
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(
+            Does.SKIPS,
+            bans=bans.OVERFLOW_CHECK,
+            metrics=lambda: {"spike": self.in_a_row > 0, "skipped_spikes": self.spikes},
         )
 
 
@@ -227,6 +244,56 @@ class AverageState(NamedTuple):
 
     def traits(self) -> Traits:
         return Traits(Does.AVERAGES, bans=bans.AVERAGE, steps=("count",))
+
+
+@state
+class AccumulateState(NamedTuple):
+    phase: jax.Array  # Microbatches in this window so far.
+    count: jax.Array  # Steps of the inner transformation.
+    total: jax.Array  # The sum of this window's weights.
+    mean: Tree  # Unused while that is 0.
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(
+            Does.GATES | Does.PERIODIC | Does.KEEPS_GRADIENTS,
+            metrics=lambda: {"step": self.count, "microbatches": self.phase},
+            steps=("count",),
+        )
+
+
+@state
+class TrainOnlyState(NamedTuple):
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(bans=bans.TRAIN_ONLY)
+
+
+@state
+class LeafNormsState(NamedTuple):
+    grad_norm: ByPath
+    update_norm: ByPath
+    weight_norm: ByPath
+    overflowed: ByPath
+    inner_state: Tree
+
+    def traits(self) -> Traits:
+        return Traits(bans=bans.LEAF_NORMS)
+
+
+@state
+class DecayState(NamedTuple):
+    count: jax.Array  # Only a decay with a schedule has this state.
+
+    def traits(self) -> Traits:
+        return Traits(Does.CHANGES_UPDATES, steps=("count",))
+
+
+@state
+class LayerRatesState(NamedTuple):
+    def traits(self) -> Traits:
+        return Traits(Does.CHANGES_UPDATES)
 
 
 @state

@@ -135,15 +135,15 @@ class Int8(Format):
         return Quantized(cpu.on_one_cpu(in_place, plain, new), verdict.keep(scales, old.scales))
 
 
-def requested(state_dtype: DTypeLike | None) -> Format:
-    """The format that the argument `state_dtype` names."""
+def requested(state_dtype: DTypeLike | None, name: str = "state_dtype") -> Format:
+    """The format that an argument such as `state_dtype` names."""
     if state_dtype is None:
         return Format()
     for dtype in map(jnp.dtype, (jnp.int8, jnp.bfloat16, jnp.float32, jnp.float64)):
         if dtype == state_dtype:
             return of(jax.dtypes.canonicalize_dtype(dtype))
     raise ValueError(
-        f"state_dtype must be int8, bfloat16, float32 or float64, got {state_dtype!r}. "
+        f"{name} must be int8, bfloat16, float32 or float64, got {state_dtype!r}. "
         "(Squared gradients underflow in float16.)"
     )
 

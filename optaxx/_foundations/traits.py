@@ -23,7 +23,9 @@ class Does(enum.Flag):
     GATES = enum.auto()
     """It runs its inner transformation, or keeps that one's state, only on some steps."""
     SKIPS = enum.auto()
-    """It is our overflow check."""
+    """It is a check of ours that skips steps, and says so in its field `skipped`."""
+    CHECKS_OVERFLOW = enum.auto()
+    """It is an overflow check, whose own neighbours are checked too."""
     ADAPTS_SCALE = enum.auto()
     """It changes the loss scale when it sees an overflow."""
     PERIODIC = enum.auto()

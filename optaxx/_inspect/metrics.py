@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from optaxx._foundations import nesting, norms, states
 from optaxx._foundations.leaves import entries
+from optaxx._foundations.traits import Does
 from optaxx._foundations.types import Tree
 
 
@@ -17,15 +18,19 @@ def metrics(opt_state: Tree) -> dict[str, jax.Array]:
     | `learning_rate` | The rate of the last applied step, times `plateau_scale` |
     | `plateau_scale` | The scale of `scale_on_plateau` |
     | `sparsity` | The pruned share of the leaves that `prune` covers |
-    | `grad_norm` | The last step's gradient norm, unscaled and before clipping |
+    | `grad_norm` | The last step's gradient norm, unscaled and before clipping; see below |
+    | `microbatches` | How many `accumulate` has in its window so far |
     | `loss_scale` | The scale for the next step |
     | `skipped` | Whether the last step was skipped |
     | `skipped_steps` | How many have been |
+    | `spike` | Whether `skip_spikes` skipped the last step |
+    | `skipped_spikes` | How many it has |
     | `stuck_steps` | Overflows in a row at `min_scale`: the run has diverged |
     | `stale_rows` | Gradient rows so far that missed their `catch_up`; it should stay 0 |
     | `steps_behind` | Steps since a full `catch_up`; read the weights only at 0 |
 
-    Where several links have one, the outermost or first gives it.
+    Where several links have one, the outermost or first gives it. With accumulation, `grad_norm`
+    is the norm that our `clip_by_global_norm` saw, or without one, that of the last microbatch.
 
     Args:
         opt_state: The state of the whole optimizer.
@@ -38,6 +43,11 @@ def metrics(opt_state: Tree) -> dict[str, jax.Array]:
     for found in nesting.find(opt_state):
         for key, value in nesting.traits_of(found.state).metrics().items():
             out.setdefault(key, value)
+    for clip in nesting.find(opt_state, states.ClipState)[:1]:
+        around = [nesting.traits_of(x).does for x in clip.around()]
+        accumulated = any(Does.GATES | Does.PERIODIC in does for does in around)
+        if accumulated and not any(Does.COVERS_SOME in does for does in around):
+            out["grad_norm"] = clip.state.grad_norm  # Not the check's, which is of one microbatch.
     if "plateau_scale" in out and "learning_rate" in out:
         out["learning_rate"] = out["learning_rate"] * out["plateau_scale"]
     prunes = nesting.find(opt_state, states.PruneState)

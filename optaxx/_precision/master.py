@@ -116,8 +116,7 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
                     "so it has no master copy. Cast the weights before init."
                 )
         precise = [halves[i].precise() if i in halves else x for i, x in enumerate(values)]
-        tables = [i for i, g in enumerate(grads) if is_sparse(g) and i in halves]
-        with SOURCES.holding((precise[i], halves[i]) for i in tables):
+        with SOURCES.holding((precise[i], weight) for i, weight in halves.items()):
             out, inner_state = inner.update(
                 grads.replace(map_values(widen, g) for g in grads),
                 state.inner_state,

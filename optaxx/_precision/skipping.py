@@ -1,5 +1,6 @@
 """Skipping a step whose gradients are not finite."""
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -69,13 +70,20 @@ def guarded_update(
     norm = norms.norm(squares)
     skip = ~jnp.isfinite(norm)
 
-    grads, verdict = [scaled(g, unscale) for g in raw], Verdict(skip)
+    grads = [scaled(g, unscale) for g in raw]
     with measured.SQUARES.holding(zip(grads, squares, strict=True)):
-        out, new = inner.update(
-            leaves.replace(grads), verdict.tell(state.inner_state), params, **extra
+        out, inner_state = update_unless(
+            skip, inner, leaves.replace(grads), state.inner_state, params, extra
         )
-    steps = Leaves(out)
-    out = steps.replace(zeroed_if(skip, x) for x in steps)
-    inner_state = verdict.undo(new, state.inner_state)
     skips = jnp.where(skip, optax.safe_increment(state.skipped_steps), state.skipped_steps)
     return out, SkipState(skip, skips, norm.astype(jnp.float32), inner_state)
+
+
+def update_unless(
+    skip: jax.Array, inner: Inner, grads: Tree, state: Tree, params: Tree, extra: dict[str, object]
+) -> tuple[Tree, Tree]:
+    """A step of `inner`, or if `skip` is true, zeros and the state as it was."""
+    verdict = Verdict(skip)
+    out, new = inner.update(grads, verdict.tell(state), params, **extra)
+    steps = Leaves(out)
+    return steps.replace(zeroed_if(skip, x) for x in steps), verdict.undo(new, state)

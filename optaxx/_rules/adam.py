@@ -16,7 +16,10 @@ def scale_by_adam(
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
+    eps_root: Scalar | None = None,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = False,
     bias_correction: bool = True,
     eps_placement: str = "after_correction",
     state_dtype: DTypeLike | None = None,
@@ -36,6 +39,9 @@ def scale_by_adam(
         b1: The first moment's rate, in [0, 1).
         b2: The second moment's rate, in [0, 1).
         eps: Added to the denominator.
+        eps_root: Added to the second moment, under the root.
+        mu_dtype: The first moment's dtype, if it is not `state_dtype`.
+        nesterov: Whether the first moment looks one step ahead (Dozat, 2016).
         bias_correction: Whether to divide by `1 - b**t`. DeBERTa does not.
         eps_placement: `"after_correction"` as above, or `"before_correction"` to divide by
             `(sqrt(v) + eps) / sqrt(1 - b2**t)`, as `torch.optim.SparseAdam` does.
@@ -50,18 +56,21 @@ def scale_by_adam(
         [1. 0.]
     """
     b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
-    eps = checks.epsilon(eps)
+    eps, under_root = checks.epsilon(eps), checks.optional("eps_root", eps_root, 0)
     checks.choice("eps_placement", eps_placement, ("after_correction", "before_correction"))
 
     def formula_at(t: jax.Array) -> Formula:
-        c1, c2 = (1 / moments.bias(b, t) if bias_correction else 1.0 for b in (b1, b2))
+        mean = moments.corrected_mean(b1, t if bias_correction else None, nesterov=nesterov)
+        c2 = 1 / moments.bias(b2, t) if bias_correction else 1.0
         floor = eps * c2**0.5 if eps_placement == "before_correction" else eps
 
         def direction(step: Step) -> jax.Array:
-            m, v = step.new
-            return m * like(c1, m) / (root(v * like(c2, v)) + like(floor, v))
+            v = step.new[1] * like(c2, step.new[1])
+            v = v if checks.is_zero(under_root) else v + like(under_root, v)
+            return mean(step) / (root(v) + like(floor, v))
 
         return direction
 
     slots = {"mu": moments.mean(b1), "nu": moments.mean_square(b2)}
-    return elementwise(moments.with_betas(AdamState, b1, b2), slots, formula_at, state_dtype)
+    make_state, own = moments.with_betas(AdamState, b1, b2), {"mu": ("mu_dtype", mu_dtype)}
+    return elementwise(make_state, slots, formula_at, state_dtype, own_dtypes=own)

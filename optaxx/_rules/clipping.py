@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, masks, measured, norms
+from optaxx._foundations import checks, layers, masks, measured, norms
 from optaxx._foundations.dtypes import like, root, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
@@ -57,11 +57,14 @@ def clip_by_global_norm(
     return transformation(init, update)
 
 
-def clip_by_norm(max_norm: Scalar) -> optax.GradientTransformationExtraArgs:
+def clip_by_norm(
+    max_norm: Scalar, *, stacked: Mask = None
+) -> optax.GradientTransformationExtraArgs:
     """Scales each leaf on its own to a norm of at most `max_norm`.
 
     Args:
         max_norm: A positive limit.
+        stacked: The leaves whose first axis counts layers. Each layer is clipped on its own.
 
     Raises:
         ValueError: If `max_norm` is not positive.
@@ -75,10 +78,12 @@ def clip_by_norm(max_norm: Scalar) -> optax.GradientTransformationExtraArgs:
 
     def apply(leaves: Leaves) -> list[Leaf]:
         grads = all_coalesced(leaves)
-        pairs = zip(grads, measured.sums_of_squares(grads), strict=True)
-        return [scaled(g, _factor(root(square), max_norm)) for g, square in pairs]
+        pairs = list(zip(grads, layers.selected(leaves, stacked), strict=True))
+        whole = iter(measured.sums_of_squares([g for g, by_layer in pairs if not by_layer]))
+        squares = [layers.sums_of_squares(g) if by_layer else next(whole) for g, by_layer in pairs]
+        return list(map(layers.times, grads, (_factor(root(x), max_norm) for x in squares)))
 
-    return stateless(apply)
+    return stateless(apply, stacked=masks.check("stacked", stacked))
 
 
 def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtraArgs:

@@ -9,12 +9,14 @@ from optaxx._foundations.dtypes import finite_part, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
 from optaxx._foundations.slices import Leaf, map_values, scaled
-from optaxx._foundations.types import Scalar
+from optaxx._foundations.states import DecayState
+from optaxx._foundations.transform import transformation
+from optaxx._foundations.types import Scalar, Tree
 from optaxx._rules.stateless import stateless
 
 
 def add_decay(
-    l2: Scalar = 0.0, l1: Scalar = 0.0, *, mask: Mask = None
+    l2: optax.ScalarOrSchedule = 0.0, l1: optax.ScalarOrSchedule = 0.0, *, mask: Mask = None
 ) -> optax.GradientTransformationExtraArgs:
     """Adds `l2*weights + l1*sign(weights)`.
 
@@ -23,8 +25,8 @@ def add_decay(
     leaf that decays becomes dense: use `lazy` to decay only the touched rows.
 
     Args:
-        l2: The coefficient of the weights.
-        l1: The coefficient of their signs.
+        l2: The coefficient of the weights, or a schedule of the number of steps already taken.
+        l1: The coefficient of their signs, or a schedule.
         mask: The leaves that decay; all by default.
 
     Raises:
@@ -35,21 +37,37 @@ def add_decay(
         >>> print(tx.update(jnp.zeros(3), tx.init(w), w)[0])
         [ 1.25 -2.25  0.  ]
     """
-    l2, l1 = checks.number("l2", l2, at_least=0), checks.number("l1", l1, at_least=0)
-    mask = masks.check("mask", mask)
+    at, mask = (checks.schedule("l2", l2), checks.schedule("l1", l1)), masks.check("mask", mask)
 
-    def decayed(x: Leaf, weight: jax.Array) -> Leaf:
-        if not checks.is_zero(l2):
-            x = x + scaled(finite_part(weight), l2)
-        if not checks.is_zero(l1):
-            x = x + scaled(jnp.sign(weight), l1)
-        return x
-
-    def apply(leaves: Leaves) -> list[Leaf]:
-        wide = [map_values(widen, x) for x in leaves]
+    def apply(leaves: Leaves, count: jax.Array) -> list[Leaf]:
+        wide, (l2, l1) = [map_values(widen, x) for x in leaves], (f(count) for f in at)
         if checks.is_zero(l2) and checks.is_zero(l1):
             return wide
         triples = zip(wide, leaves.weights("Decay"), leaves.selected(mask), strict=True)
-        return [decayed(x, weight) if chosen else x for x, weight, chosen in triples]
+        return [_decayed(x, weight, l2, l1) if chosen else x for x, weight, chosen in triples]
 
-    return stateless(apply, mask)
+    def init(params: Tree) -> DecayState:
+        masks.select("mask", mask, params)
+        return DecayState(jnp.zeros((), jnp.int32))
+
+    def update(
+        updates: Tree, state: DecayState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, DecayState]:
+        leaves = Leaves(updates, params)
+        out = leaves.replace(apply(leaves, state.count))
+        return out, DecayState(optax.safe_increment(state.count))
+
+    scheduled = callable(l2) or callable(l1)
+    return (
+        transformation(init, update)
+        if scheduled
+        else stateless(lambda leaves: apply(leaves, jnp.zeros((), jnp.int32)), mask=mask)
+    )
+
+
+def _decayed(x: Leaf, weight: jax.Array, l2: Scalar, l1: Scalar) -> Leaf:
+    if not checks.is_zero(l2):
+        x = x + scaled(finite_part(weight), l2)
+    if not checks.is_zero(l1):
+        x = x + scaled(jnp.sign(weight), l1)
+    return x

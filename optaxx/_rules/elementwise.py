@@ -65,6 +65,7 @@ def elementwise(
     state_dtype: DTypeLike | None,
     *,
     rests: bool = False,
+    own_dtypes: Mapping[str, tuple[str, DTypeLike | None]] | None = None,
 ) -> Transformation:
     """A transformation from a rule.
 
@@ -76,11 +77,15 @@ def elementwise(
         state_dtype: The user's argument.
         rests: Whether a zero gradient leaves the slots as they are, and the direction is the
             gradient times a function of the slots. Then a sparse gradient stays sparse.
+        own_dtypes: For a slot that has an argument of its own, as in optax, its name and value.
     """
-    fresh = storage.requested(state_dtype)
+    fresh = dict.fromkeys(slots, storage.requested(state_dtype))
+    for name, (argument, dtype) in (own_dtypes or {}).items():
+        if dtype is not None:
+            fresh[name] = storage.requested(dtype, argument)
 
     def init(params: Tree) -> S:
-        trees = {name: fresh.first(slot, params) for name, slot in slots.items()}
+        trees = {name: fresh[name].first(slot, params) for name, slot in slots.items()}
         return make_state(count=jnp.zeros((), jnp.int32), **trees)
 
     def update(updates: Tree, state: S, params: Tree = None, **extra: object) -> tuple[Tree, S]:

@@ -12,7 +12,7 @@ from optaxx._foundations.types import Tree
 
 
 def scale_by_learning_rate(
-    learning_rate: optax.ScalarOrSchedule,
+    learning_rate: optax.ScalarOrSchedule | None = None, *, flip_sign: bool = True
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies by minus the rate. It ends a chain.
 
@@ -21,7 +21,9 @@ def scale_by_learning_rate(
     an integer parameter becomes zeros, which `optax.apply_updates` can add.
 
     Args:
-        learning_rate: A rate, or a schedule of the number of steps already taken.
+        learning_rate: A rate, or a schedule of the number of steps already taken. `None` changes
+            nothing, not even the sign, as in optax.
+        flip_sign: Whether to multiply by minus the rate, which descends, or by the rate.
 
     Raises:
         ValueError: If the rate is negative or not finite.
@@ -31,6 +33,8 @@ def scale_by_learning_rate(
         >>> print(tx.update(g, tx.init(g))[0])
         [-1.  2.]
     """
+    if learning_rate is None:
+        return optax.with_extra_args_support(optax.identity())
     schedule = checks.schedule("learning_rate", learning_rate)
 
     def init(params: Tree) -> LearningRateState:
@@ -41,7 +45,7 @@ def scale_by_learning_rate(
         updates: Tree, state: LearningRateState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LearningRateState]:
         leaves, rate = Leaves(updates, params), schedule(state.count)
-        updates = addable(leaves.replace(scaled(x, -rate) for x in leaves))
+        updates = addable(leaves.replace(scaled(x, -rate if flip_sign else rate) for x in leaves))
         count = optax.safe_increment(state.count)
         return updates, LearningRateState(count, jnp.array(rate, jnp.float32))
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from optaxx._foundations.dtypes import abs_square, like
 from optaxx._foundations.storage import Slot
 from optaxx._foundations.types import Scalar, T
+from optaxx._rules.elementwise import Formula, Step
 
 
 def with_betas(state_type: Callable[..., T], b1: Scalar, b2: Scalar) -> Callable[..., T]:
@@ -41,3 +42,16 @@ def log(rate: Scalar) -> Scalar:
 def bias(rate: Scalar, t: jax.Array) -> jax.Array:
     """`1 - rate**t`, without the cancellation that has in float32."""
     return -jnp.expm1(t * log(rate))
+
+
+def corrected_mean(b1: Scalar, t: jax.Array | None, *, nesterov: bool) -> Formula:
+    """The first slot, corrected for its bias at step `t`, or with `None`, not corrected."""
+    now, ahead = (1.0, 1.0) if t is None else (1 / bias(b1, t), 1 / bias(b1, t + 1))
+
+    def mean(step: Step) -> jax.Array:
+        m = step.new[0]
+        if nesterov:
+            return average(m * like(ahead, m), step.gradient * like(now, m), b1)
+        return m * like(now, m)
+
+    return mean

@@ -17,8 +17,10 @@ def scale_by_radam(
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    *,
+    eps_root: Scalar | None = None,
     threshold: Scalar = 5.0,
+    *,
+    nesterov: bool = False,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """RAdam's direction (Liu et al., 2020). Chain it with a learning rate.
@@ -38,7 +40,9 @@ def scale_by_radam(
         b1: The first moment's rate, in [0, 1).
         b2: The second moment's rate, in [0, 1).
         eps: Added to the denominator.
+        eps_root: Added to the second moment, under the root.
         threshold: The `rho` above which steps are adaptive; at least 4.
+        nesterov: Whether the first moment looks one step ahead (Dozat, 2016).
         state_dtype: The moments' dtype. bfloat16 and int8 are rounded stochastically.
 
     Raises:
@@ -50,16 +54,18 @@ def scale_by_radam(
         [ 4. -8.]
     """
     b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
-    eps = checks.epsilon(eps)
+    eps, under_root = checks.epsilon(eps), checks.optional("eps_root", eps_root, 0)
     threshold = checks.number("threshold", threshold, at_least=4)
 
     def formula_at(t: jax.Array) -> Formula:
-        c1, r = 1 / moments.bias(b1, t), rectifier(b2, t, threshold)
+        mean, r = moments.corrected_mean(b1, t, nesterov=nesterov), rectifier(b2, t, threshold)
+        least = under_root * moments.bias(b2, t)
 
         def direction(step: Step) -> jax.Array:
-            m, v = step.new
+            v = step.new[1]
+            v = v if checks.is_zero(under_root) else v + like(least, v)
             adaptive = like(r, v) / (root(v) + like(eps, v))
-            return m * like(c1, m) * jnp.where(r > 0, adaptive, 1)
+            return mean(step) * jnp.where(r > 0, adaptive, 1)
 
         return direction
 

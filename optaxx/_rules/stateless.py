@@ -12,12 +12,13 @@ from optaxx._foundations.types import Scalar, Tree
 
 
 def stateless(
-    fn: Callable[[Leaves], Iterable[Leaf]], mask: masks.Mask = None
+    fn: Callable[[Leaves], Iterable[Leaf]], **named_masks: masks.Mask
 ) -> optax.GradientTransformationExtraArgs:
-    """A link that replaces the leaves by `fn(leaves)`; `init` tries out its mask."""
+    """A link that replaces the leaves by `fn(leaves)`; `init` tries out its masks."""
 
     def init(params: Tree) -> optax.EmptyState:
-        masks.select("mask", mask, params)
+        for name, mask in named_masks.items():
+            masks.select(name, mask, params)
         return optax.EmptyState()
 
     def update(

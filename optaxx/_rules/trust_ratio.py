@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, cpu, masks, norms
+from optaxx._foundations import checks, cpu, layers, masks, norms, rows
 from optaxx._foundations.dtypes import root
 from optaxx._foundations.leaves import Leaves, by_path, entries
 from optaxx._foundations.masks import Mask
@@ -18,7 +18,13 @@ from optaxx._foundations.types import Scalar, Tree
 
 
 def scale_by_trust_ratio(
-    *, max_weight_norm: Scalar | None = None, mask: Mask = None
+    min_norm: Scalar | None = None,
+    trust_coefficient: Scalar | None = None,
+    eps: Scalar | None = None,
+    *,
+    max_weight_norm: Scalar | None = None,
+    mask: Mask = None,
+    stacked: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Gives each leaf's direction the norm of its weights (You et al., 2020).
 
@@ -31,11 +37,18 @@ def scale_by_trust_ratio(
     overflow in float16, and `trust_ratios` reads the ratios of the last step.
 
     Args:
+        min_norm: A floor under both norms.
+        trust_coefficient: Multiplies the ratio.
+        eps: Added to the denominator.
         max_weight_norm: A cap on the numerator, as in PopART.
         mask: The leaves to adapt; all by default.
+        stacked: The leaves whose first axis counts layers. Each layer gets its own ratio.
+
+    Returns:
+        A gradient transformation.
 
     Raises:
-        ValueError: If the cap is not positive, or `update` gets no parameters.
+        ValueError: If an argument is out of range, or `update` gets no parameters.
 
     Examples:
         >>> tx, w = scale_by_trust_ratio(), jnp.array([3.0, 4.0])
@@ -45,12 +58,26 @@ def scale_by_trust_ratio(
     cap = max_weight_norm
     if cap is not None:
         cap = checks.number("max_weight_norm", cap, above=0, below=None)
-    mask = masks.check("mask", mask)
+    mask, stacked = masks.check("mask", mask), masks.check("stacked", stacked)
+    floor, eps = checks.optional("min_norm", min_norm, 0), checks.optional("eps", eps, 0)
+    coefficient = checks.optional("trust_coefficient", trust_coefficient, 1)
+
+    def ratio_of(weight_square: jax.Array, square: jax.Array) -> jax.Array:
+        top, bottom = (jnp.maximum(root(x), floor) for x in (weight_square, square))
+        top = top if cap is None else jnp.minimum(top, cap)
+        plain = (top == 0) | (bottom == 0) | jnp.isinf(top)
+        return jnp.where(plain, 1, coefficient * top) / jnp.where(plain, 1, bottom + eps)
 
     def init(params: Tree) -> TrustRatioState:
         leaves = Leaves(params)
-        pairs = zip(leaves.names, leaves.selected(mask), strict=True)
-        ones = {name: jnp.ones((), jnp.float32) for name, chosen in pairs if chosen}
+        flags = leaves.selected(mask), layers.selected(leaves, stacked)
+        ones = {
+            name: rows.counters(w).astype(jnp.float32) + 1
+            if by_layer
+            else jnp.ones((), jnp.float32)
+            for name, w, chosen, by_layer in zip(leaves.names, leaves.arrays(), *flags, strict=True)
+            if chosen
+        }
         return TrustRatioState(by_path(ones))
 
     def update(
@@ -62,26 +89,25 @@ def scale_by_trust_ratio(
         chosen = [i for i, flag in enumerate(leaves.selected(mask)) if flag]
         if not chosen:
             return leaves.replace(out), state
-        large = {i: x for i in chosen if not is_sparse(x := out[i]) and x.size >= cpu.SMALL}
+        by_layer = layers.selected(leaves, stacked)
+        whole = [i for i in chosen if not by_layer[i]]
+        large = {i: x for i in whole if not is_sparse(x := out[i]) and x.size >= cpu.SMALL}
         in_turn = cpu.on_one_cpu(_measure_in_turn, _measure, list(large.values()))
         measured = dict(zip(large, in_turn, strict=True))
-        weight_squares = norms.sums_of_squares(weights[i] for i in chosen)
+        weight_squares = dict(
+            zip(whole, norms.sums_of_squares(weights[i] for i in whole), strict=True)
+        )
         ratios = entries(state.trust_ratios)
-        for i, weight_square in zip(chosen, weight_squares, strict=True):
-            x, square = measured.get(i) or _measure([out[i]])[0]
-            ratio = _ratio(weight_square, square, cap)
-            out[i], ratios[leaves.names[i]] = scaled(x, ratio), ratio.astype(jnp.float32)
+        for i in chosen:
+            if by_layer[i]:
+                x, ratio = out[i], ratio_of(*map(layers.sums_of_squares, (weights[i], out[i])))
+            else:
+                x, square = measured.get(i) or _measure([out[i]])[0]
+                ratio = ratio_of(weight_squares[i], square)
+            out[i], ratios[leaves.names[i]] = layers.times(x, ratio), ratio.astype(jnp.float32)
         return leaves.replace(out), TrustRatioState(ratios)
 
     return transformation(init, update)
-
-
-def _ratio(weight_square: jax.Array, square: jax.Array, cap: Scalar | None) -> jax.Array:
-    top = root(weight_square)
-    if cap is not None:
-        top = jnp.minimum(top, cap)
-    plain = (top == 0) | (square == 0) | jnp.isinf(top)
-    return jnp.where(plain, 1, top) / root(jnp.where(plain, 1, square))
 
 
 def _measure(directions: Sequence[Leaf]) -> list[tuple[Leaf, jax.Array]]:

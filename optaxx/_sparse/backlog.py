@@ -21,7 +21,7 @@ from optaxx._foundations.types import Scalar
 RING = 2048
 """The ring's length. Each step settles `1/RING` of the rows, so that none outlives it."""
 
-_MIDDLE = 4
+_MIDDLE = 2
 State: TypeAlias = DeferredState | DeferredAdamState
 Moments: TypeAlias = tuple[jax.Array, ...]
 Change: TypeAlias = tuple[jax.Array, Moments]
@@ -105,7 +105,10 @@ class AdamEntry(NamedTuple):
         return AdamEntry(self.decay - shrink * (1 + self.decay), b1, b2, ratio, *sums)
 
     def settle(self, w: jax.Array, m: jax.Array, v: jax.Array, eps: Scalar) -> Change:
-        below, between, above = (jnp.where(self.between == 0, 1, x) for x in self[4:])
+        flat = 1, 1 / (_MIDDLE + 1), 1  # With no steps to sum, these keep the divisor above zero.
+        below, between, above = (
+            jnp.where(self.between == 0, y, x) for x, y in zip(self[4:], flat, strict=True)
+        )
         # The sum is `far_above / (sqrt(v) + eps*y)`, for a `y` that rises slowly with `v`.
         least, size = above / below, jnp.maximum(root(v), np.finfo(np.float32).tiny)
         rise = (above / between - _MIDDLE - least) * (1 + least / _MIDDLE)

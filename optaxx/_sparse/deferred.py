@@ -23,7 +23,7 @@ def deferred_momentum(
     momentum: Scalar = 0.9,
     *,
     nesterov: bool = False,
-    l2_decay: Scalar = 0.0,
+    l2_decay: optax.ScalarOrSchedule = 0.0,
 ) -> optax.GradientTransformationExtraArgs:
     """Dense momentum's result, with an idle row's steps put off until it is next needed.
 
@@ -44,7 +44,7 @@ def deferred_momentum(
         learning_rate: A rate or a schedule.
         momentum: The velocity's rate, in [0, 1].
         nesterov: Whether to look one step ahead.
-        l2_decay: L2 regularisation, of every leaf.
+        l2_decay: L2 regularisation, of every leaf. It may be a schedule.
 
     Raises:
         ValueError: If an argument is out of range, or `update` gets no parameters.
@@ -60,7 +60,7 @@ def deferred_momentum(
     """
     schedule = checks.schedule("learning_rate", learning_rate)
     momentum = checks.precise("momentum", momentum, at_least=0, at_most=1)
-    l2_decay = checks.number("l2_decay", l2_decay, at_least=0)
+    decay_at = checks.schedule("l2_decay", l2_decay)
 
     def init(params: Tree) -> DeferredState:
         shared = deferral.start(Leaves(params), schedule, NO_MOMENTUM_STEPS)
@@ -73,7 +73,7 @@ def deferred_momentum(
 
         def rule(_: int, w: jax.Array, old: Moments, g: Scalar = 0) -> Change:
             (v,) = old
-            g = g + like(l2_decay, v) * finite_part(w)
+            g = g + like(decay_at(state.rate_state.count), v) * finite_part(w)
             v = like(momentum, v) * v + g
             return -like(rate, v) * (g + like(momentum, v) * v if nesterov else v), (v,)
 
@@ -90,7 +90,7 @@ def deferred_adam(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     *,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Dense AdamW's result, with an idle row's steps put off until it is next needed.
@@ -107,7 +107,7 @@ def deferred_adam(
         b1: The first moment's rate, in [0, 1).
         b2: The second moment's rate, above `b1**2` and below 1.
         eps: Added to the denominator.
-        weight_decay: Decoupled decay, which follows the learning rate.
+        weight_decay: Decoupled decay, which follows the learning rate. It may be a schedule.
         mask: The leaves that decay; all by default.
 
     Returns:
@@ -122,8 +122,8 @@ def deferred_adam(
         >>> for row in (2, 0):
         ...     updates, state = tx.update(optaxx.IndexedSlices([row], [1.0], w.shape), state, w)
         ...     w = optax.apply_updates(w, updates)
-        >>> print(w[2].round(3), optaxx.catch_up(w, state)[0][2].round(3))
-        -0.1 -0.167
+        >>> print(f"{w[2]:.3f}, then {optaxx.catch_up(w, state)[0][2]:.3f}")
+        -0.100, then -0.167
     """
     schedule = checks.schedule("learning_rate", learning_rate)
     betas = b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
@@ -132,7 +132,7 @@ def deferred_adam(
             f"b2 must be above b1**2, or an idle row's steps grow. Got b1={b1} and b2={b2}."
         )
     eps, mask = checks.epsilon(eps), masks.check("mask", mask)
-    weight_decay = checks.number("weight_decay", weight_decay, at_least=0)
+    decay_at = checks.schedule("weight_decay", weight_decay)
 
     def flags(leaves: Leaves) -> dict[str, jax.Array]:
         pairs = zip(leaves.names, leaves.selected(mask), strict=True)
@@ -156,7 +156,7 @@ def deferred_adam(
     ) -> tuple[Tree, DeferredAdamState]:
         grads, rate = Leaves(updates, params), schedule(state.rate_state.count)
         weights, decays = grads.weights("deferred_adam"), grads.selected(mask)
-        count = optax.safe_increment(state.count)
+        count, decay = optax.safe_increment(state.count), decay_at(state.count)
         biases = tuple(moments.bias(b, count.astype(float)) for b in betas)
 
         def rule(i: int, w: jax.Array, old: Moments, g: jax.Array) -> Change:
@@ -164,10 +164,10 @@ def deferred_adam(
             c1, c2 = (like(1 / x, v) for x in biases)
             direction = m * c1 / (root(v * c2) + like(eps, v))
             if decays[i]:
-                direction += like(weight_decay, v) * finite_part(w)
+                direction += like(decay, v) * finite_part(w)
             return -like(rate, v) * direction, (m, v)
 
-        both = jnp.array([[0, weight_decay]], state.ring.dtype)
+        both = jnp.array([[0, decay]], state.ring.dtype)
         ring = AdamEntry(*jnp.unstack(state.ring, axis=-1)).advanced(rate, both, betas, biases)
         out, new = deferral.step(
             rule, grads, weights, state, rate, jnp.stack(ring, axis=-1), NO_ADAM_STEPS

@@ -18,7 +18,7 @@ from optaxx._foundations.copies import Weight, weight_rows
 from optaxx._foundations.dtypes import finite_part, is_half, shape_of
 from optaxx._foundations.leaves import Leaves, by_path, entries, zeros
 from optaxx._foundations.slices import is_sparse
-from optaxx._foundations.states import AverageState, SkipState
+from optaxx._foundations.states import AverageState, SkipState, SpikeState
 from optaxx._foundations.traits import Does
 from optaxx._foundations.transform import as_inner, transformation
 from optaxx._foundations.types import Scalar, T, Tree
@@ -51,7 +51,7 @@ def average_weights(
 
     Raises:
         ValueError: If `decay` is out of range, or in `init` if `inner` holds a deferred optimizer
-            or `optax.MultiSteps`.
+            or accumulation.
 
     Examples:
         >>> tx, w = average_weights(optax.sgd(1.0), 0.75), jnp.zeros(1)
@@ -193,12 +193,11 @@ def _ticked(clock: jax.Array, decay: Scalar) -> jax.Array:
 
 
 def _verdict_inside(inner_state: Tree) -> Verdict:
-    """Whether an overflow check inside has skipped the step that gave this state."""
-    for found in nesting.find(inner_state, SkipState):
-        if any(nesting.traits_of(x).does & Does.COVERS_SOME for x in found.around()):
-            raise ValueError(
-                "average_weights holds an overflow check that covers only some of the "
-                "parameters. Put one check outside it."
-            )
-        return Verdict(found.state.skipped)
-    return Verdict()
+    """Whether a check inside has skipped the step that gave this state."""
+    found = nesting.find(inner_state, (SkipState, SpikeState))
+    if any(nesting.traits_of(x).does & Does.COVERS_SOME for f in found for x in f.around()):
+        raise ValueError(
+            "average_weights holds an overflow check that covers only some of the parameters. "
+            "Put one check outside it."
+        )
+    return Verdict(jnp.stack([f.state.skipped for f in found]).any() if found else None)

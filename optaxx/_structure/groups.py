@@ -6,15 +6,24 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, masks, paths
-from optaxx._foundations.dtypes import is_float, wide_dtype
+from optaxx._foundations import checks, layers, masks, nesting, paths
+from optaxx._foundations.dtypes import is_float, shape_of
 from optaxx._foundations.leaves import Leaves, addable
-from optaxx._foundations.slices import IndexedSlices, Leaf, is_sparse
-from optaxx._foundations.states import FrozenState
-from optaxx._foundations.transform import Inner, Optimizer, as_transformation, transformation
+from optaxx._foundations.states import DEFERRED, FrozenState, LayerRatesState, PruneState
+from optaxx._foundations.transform import (
+    Inner,
+    Optimizer,
+    Transformation,
+    as_inner,
+    as_transformation,
+    transformation,
+)
 from optaxx._foundations.types import Scalar, Schedule, Tree
+from optaxx._structure.freezing import no_step
 
 Settings = Mapping[str, object]
 _Known = Mapping[str, inspect.Parameter]
@@ -31,13 +40,14 @@ def param_groups(
 
     A leaf belongs to the first group whose mask selects it, and otherwise takes the
     defaults. A frozen group neither moves nor decays, and has no state. Its gradients still
-    count in a clip outside; to leave them out, give the clip the opposite mask, such as
-    `"^(?!encoder)"`. A clip inside `optimizer` takes each group's norm separately.
+    count in a clip or an overflow check outside; to leave them out, use `train_only`. A
+    clip inside `optimizer` takes each group's norm separately.
 
     Args:
         optimizer: A function from settings to a transformation, ours or optax's.
         groups: Each has a `"mask"`, and either `"frozen": True` or any of `optimizer`'s
-            settings and `"lr_scale"`, which multiplies the rate or schedule.
+            settings and `"lr_scale"`, which multiplies the rate or schedule. For stacked leaves it
+            may be a sequence, with a factor for each layer.
         **defaults: The settings that groups inherit. A `mask` here goes to `optimizer`.
 
     Raises:
@@ -48,7 +58,7 @@ def param_groups(
         >>> tx = param_groups(optaxx.sgd, groups, learning_rate=1.0)
         >>> w = {"bias": 1.0, "embed": 1.0, "kernel": 1.0}
         >>> print(*tx.update(w, tx.init(w))[0].values())
-        -0.5 0.0 -1.0
+        -0.5 -0.0 -1.0
     """
     if not callable(optimizer):
         raise TypeError("optimizer must be a factory, such as adam rather than adam().")
@@ -61,7 +71,13 @@ def param_groups(
             raise ValueError(f"{name} must be a mapping with a 'mask', got {group!r}.")
         masks.check(f"{name}['mask']", group["mask"])
         _check_keys(name, group, known, _OWN_KEYS)
-        if not group.get("frozen"):
+        if np.ndim(cast(ArrayLike, group.get("lr_scale", 1))) and not group.get("frozen"):
+            own = {k: v for k, v in group.items() if k != "lr_scale"}
+            tx = as_transformation(
+                "optimizer()", optimizer(**_settings(name, own, defaults, known))
+            )
+            made[f"group{i}"] = _by_layer(tx, f"{name}['lr_scale']", group["lr_scale"])
+        elif not group.get("frozen"):
             made[f"group{i}"] = optimizer(**_settings(name, group, defaults, known))
         elif unused := sorted(group.keys() - {"mask", "frozen"}):
             raise ValueError(f"{name} is frozen, so {paths.preview(unused)} has no effect.")
@@ -118,16 +134,39 @@ def _settings(name: str, group: Settings, defaults: Settings, known: _Known) -> 
     return settings
 
 
-def _frozen() -> optax.GradientTransformation:
-    def zero(g: Leaf) -> Leaf:
-        if is_sparse(g):
-            return IndexedSlices([], jnp.zeros(0, wide_dtype(g)), g.shape, g.axis)
-        return jnp.zeros_like(g, wide_dtype(g))
+def _by_layer(tx: Transformation, name: str, scales: object) -> Transformation:
+    """`tx`, with its updates scaled along the first axis."""
+    if not isinstance(scales, jax.Array):
+        scales = [checks.number(name, x, at_least=0) for x in cast(Sequence[object], scales)]
+    inner, factors = as_inner(name, tx), jnp.asarray(scales, float)
 
+    def init(params: Tree) -> tuple[Tree, LayerRatesState]:
+        leaves = Leaves(params)
+        for path, x in zip(leaves.names, leaves, strict=True):
+            if shape_of(x)[:1] != factors.shape:
+                raise ValueError(
+                    f"{name} has shape {factors.shape}, but {path!r} has shape {shape_of(x)}. It "
+                    "needs one factor for each layer, along the first axis."
+                )
+        return nesting.check_order(
+            (inner.init(params), LayerRatesState()), using=(*DEFERRED, PruneState)
+        )
+
+    def update(
+        updates: Tree, state: tuple[Tree, LayerRatesState], params: Tree = None, **extra: object
+    ) -> tuple[Tree, tuple[Tree, LayerRatesState]]:
+        out, new = inner.update(updates, state[0], params, **extra)
+        steps = Leaves(out)
+        return steps.replace(layers.times(x, factors) for x in steps), (new, state[1])
+
+    return transformation(init, update)
+
+
+def _frozen() -> optax.GradientTransformation:
     def update(
         updates: Tree, state: FrozenState, params: Tree = None, **extra: object
     ) -> tuple[Tree, FrozenState]:
         leaves = Leaves(updates)
-        return leaves.replace(map(zero, leaves)), state
+        return leaves.replace(map(no_step, leaves)), state
 
     return transformation(lambda params: FrozenState(), update)

@@ -15,10 +15,14 @@ from optaxx._foundations.verdict import Verdict
 
 
 def lookahead(
-    inner: optax.GradientTransformation | optax.MultiSteps,
+    inner: optax.GradientTransformation | optax.MultiSteps | None = None,
+    sync_period: int | jax.Array | None = None,
+    slow_step_size: Scalar | None = None,
+    reset_state: bool = False,
     *,
     period: int | jax.Array = 5,
     alpha: Scalar = 0.5,
+    fast_optimizer: optax.GradientTransformation | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Every `period` steps, keeps only `alpha` of the distance just travelled.
 
@@ -34,8 +38,12 @@ def lookahead(
 
     Args:
         inner: A whole optimizer, learning rate included.
+        sync_period: Optax's name for `period`, which it replaces.
+        slow_step_size: Optax's name for `alpha`, which it replaces.
+        reset_state: Whether `inner` starts afresh after each sync, with its step counts.
         period: The steps between syncs.
         alpha: In [0, 1].
+        fast_optimizer: Optax's name for `inner`.
 
     Raises:
         ValueError: If an argument is out of range, or `inner` holds an overflow check or
@@ -46,7 +54,11 @@ def lookahead(
         >>> print(tx.update(jnp.array([4.0, -8.0]), tx.init(w), w)[0])
         [-1.  2.]
     """
-    checked = as_inner("inner", inner)
+    if (given := inner or fast_optimizer) is None or (inner and fast_optimizer):
+        raise TypeError("lookahead needs one optimizer, as inner or as fast_optimizer.")
+    checked = as_inner("inner", given)
+    period = period if sync_period is None else sync_period
+    alpha = alpha if slow_step_size is None else slow_step_size
     period = checks.integer("period", period, at_least=1)
     alpha = checks.number("alpha", alpha, at_least=0, at_most=1)
 
@@ -72,6 +84,10 @@ def lookahead(
             for pruned in pruning:  # These weights stay where `prune` sends them.
                 keep = jnp.where(pruned.get(steps.names[i], False), 1, keep)
             moves.append(keep * step + (1 - keep) * distance(slow, weight))
+        if reset_state:
+            if pruning:
+                raise ValueError("reset_state would forget what is pruned. Put prune outside.")
+            inner_state = Verdict(sync).undo(inner_state, checked.init(params))
         phase = jnp.where(sync, 0, state.phase + 1)
         slow = steps.replace(slows, state.slow)
         new_state = states.LookaheadState(phase, slow, inner_state)

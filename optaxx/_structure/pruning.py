@@ -1,10 +1,15 @@
 """Magnitude pruning."""
 
+import functools
+import re
+import warnings
+
 import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, masks, nesting, paths, visits
+from optaxx._foundations import checks, layers, masks, nesting, paths, visits
+from optaxx._foundations.branching import either
 from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import widen
 from optaxx._foundations.leaves import Leaves, per_weight
@@ -24,6 +29,7 @@ def prune(
     mask: Mask = None,
     per_tensor: bool = False,
     period: int | jax.Array = 100,
+    stacked: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Holds the smallest weights at exactly zero (Han et al., 2015).
 
@@ -44,6 +50,8 @@ def prune(
         mask: The leaves to prune; by default those with two or more dimensions.
         per_tensor: Give each leaf its own threshold.
         period: The steps between mask updates, under a schedule.
+        stacked: The leaves whose first axis counts layers. Each layer is taken as a tensor, so
+            by default stacked biases are spared.
 
     Raises:
         ValueError: If an argument is out of range, no leaf is selected, or `inner` holds an
@@ -56,6 +64,7 @@ def prune(
     """
     checked = as_inner("inner", inner)
     mask, period = masks.check("mask", mask), checks.integer("period", period, at_least=1)
+    stacked = masks.check("stacked", stacked)
     gradual = callable(percentile) or isinstance(percentile, jax.Array)
 
     def percentile_at(count: jax.Array | int) -> Scalar:
@@ -64,13 +73,18 @@ def prune(
 
     percentile_at(0)
 
-    def thresholds(weights: list[jax.Array], count: jax.Array) -> list[jax.Array]:
-        if per_tensor:
-            return [threshold([w], percentile_at(count)) for w in weights]
-        return [threshold(weights, percentile_at(count))] * len(weights)
+    def thresholds(
+        weights: dict[int, jax.Array], by_layer: list[bool], count: jax.Array
+    ) -> dict[int, jax.Array]:
+        def own(w: jax.Array) -> jax.Array:
+            return threshold([w], percentile_at(count))
 
-    def no_thresholds(weights: list[jax.Array], count: jax.Array) -> list[jax.Array]:
-        return [jnp.zeros_like(x) for x in jax.eval_shape(thresholds, weights, count)]
+        def layerwise(w: jax.Array) -> jax.Array:
+            return jnp.expand_dims(jax.vmap(own)(layers.require_whole(w)), tuple(range(1, w.ndim)))
+
+        if per_tensor:
+            return {i: layerwise(w) if by_layer[i] else own(w) for i, w in weights.items()}
+        return dict.fromkeys(weights, threshold([*weights.values()], percentile_at(count)))
 
     def init(params: Tree) -> PruneState:
         inner_state, count = checked.init(params), jnp.zeros((), jnp.int32)
@@ -79,10 +93,14 @@ def prune(
             [jnp.asarray(w) for w in leaves.arrays()],
             per_weight(lambda _: None, params),
         )
-        flags = [w.ndim > 1 for w in weights] if mask is None else leaves.selected(mask)
+        by_layer = layers.selected(leaves, stacked)
+        matrices = [w.ndim - extra > 1 for w, extra in zip(weights, by_layer, strict=True)]
+        flags = matrices if mask is None else leaves.selected(mask)
+        if mask is None:
+            _warn_of_biases([name for name, flag in zip(leaves.names, flags, strict=True) if flag])
         chosen = {i: w for i, w in enumerate(weights) if flags[i] and w.size}
         if chosen:
-            limits = dict(zip(chosen, thresholds([*chosen.values()], count), strict=True))
+            limits = thresholds(chosen, by_layer, count)
             new = (abs(w) < limits[i] if i in chosen else None for i, w in enumerate(weights))
             pruned = leaves.replace(new, pruned)
         elif weights:
@@ -98,11 +116,14 @@ def prune(
         everything = leaves.optional(state.pruned)
         pruned = {i: x for i, x in enumerate(everything) if x is not None}
         if gradual and count is not None and pruned:
-            targets = [jnp.asarray(weights[i]) for i in pruned]
+            targets = {i: jnp.asarray(weights[i]) for i in pruned}
+            find = functools.partial(thresholds, targets, layers.selected(leaves, stacked), count)
             # Only the thresholds pass through the `cond`, so the other steps copy nothing.
-            limits = jax.lax.cond(count % period == 0, thresholds, no_thresholds, targets, count)
-            for i, w, limit in zip(pruned, targets, limits, strict=True):
-                pruned[i] = verdict.keep(pruned[i] | (abs(w) < limit), pruned[i])
+            limits = either(
+                count % period == 0, find, lambda: optax.tree.zeros_like(jax.eval_shape(find))
+            )
+            for i, w in targets.items():
+                pruned[i] = verdict.keep(pruned[i] | (abs(w) < limits[i]), pruned[i])
                 steps[i] = dense(steps[i], w)
             count = optax.safe_increment(count)
         for i, x in pruned.items():
@@ -136,6 +157,17 @@ def apply_pruning(params: T, opt_state: Tree) -> T:
                 raise ValueError(f"params has no leaf {name!r} of shape {pruned.shape}.")
             weights[name] = jnp.where(pruned, 0, weights[name])
     return paths.updated(params, weights)
+
+
+def _warn_of_biases(names: list[str]) -> None:
+    if suspects := [
+        name for name in names if re.search(r"(?i)bias$|scale$|norm\w*\.weight$", name)
+    ]:
+        warnings.warn(
+            f"prune takes {paths.preview(suspects)} for matrices, and would hold any zeros there "
+            "at zero for good. If the layers are stacked, pass stacked=. Otherwise pass mask=.",
+            stacklevel=2,
+        )
 
 
 def _to_zero(step: Leaf, weight: jax.Array, pruned: jax.Array) -> Leaf:

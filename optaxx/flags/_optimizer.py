@@ -6,7 +6,7 @@ import inspect
 import optax
 
 from optaxx._foundations import masks
-from optaxx.flags import _parsing
+from optaxx.flags import _config, _parsing
 from optaxx.flags._parsing import Args, Flag, boolean, one_of, real, whole
 from optaxx.recipes import _deberta, _deberta_schedules
 
@@ -17,7 +17,10 @@ def _warmup(value: object) -> float:
 
 
 def _pattern(value: object) -> masks.Mask:
-    return masks.check("the value", "|".join(value) if isinstance(value, list) else value)
+    if isinstance(value, list | tuple) and all(isinstance(x, str) for x in value):
+        value = "|".join(filter(None, value))
+    # An empty pattern would match every path.
+    return masks.check("the value", False if isinstance(value, str) and not value else value)
 
 
 _SCHEDULES = _deberta_schedules.NAMES
@@ -69,16 +72,17 @@ def optimizer_from_args(
 
     Args:
         args: A namespace, or a mapping whose values may be strings. Missing and `None`
-            values take their defaults. Other keys are ignored, with a warning for one that
-            looks like a misspelt flag.
+            values take their defaults. They may be in a section named `optimizer`. Other keys
+            are ignored, with a warning for each that seems to be meant for the optimizer.
         total_steps: The updates in the run.
         accumulation_steps: Average this many calls' gradients into one update.
 
     Raises:
         ValueError: For a bad value, naming its key.
+        TypeError: If `args` is neither, as when an empty file was loaded as `None`.
 
     Examples:
         >>> tx = optimizer_from_args({"learning_rate": "5e-5", "fp16": "yes"}, 1000)
     """
-    settings = _parsing.read(args, _FLAGS)
+    settings = _parsing.read(_config.vetted(args, _FLAGS.keys()), _FLAGS)
     return _deberta.deberta(total_steps, accumulation_steps=accumulation_steps, **vars(settings))

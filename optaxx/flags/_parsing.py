@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Unpack
 
 from optaxx._foundations import checks
@@ -55,14 +55,29 @@ def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Flag]) -> 
         )
 
 
-def read(args: Args, flags: dict[str, Flag]) -> argparse.Namespace:
-    """Every flag's value, under its name with underscores. Other keys are the caller's."""
+def items(args: Args) -> list[tuple[str, object]]:
+    """The keys and values of a namespace or a mapping."""
+    if isinstance(args, Mapping):
+        return list(args.items())
+    if not hasattr(args, "__dict__"):
+        empty = " Is the config file empty?" if args is None else ""
+        raise TypeError(f"args must be a namespace or a mapping, got {args!r}.{empty}")
+    return list(vars(args).items())
+
+
+def by_name(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """The values, under keys in lower case and with underscores."""
     given: dict[str, object] = {}
-    for key, value in (args if isinstance(args, Mapping) else vars(args)).items():
+    for key, value in pairs:
         name = str(key).strip().lstrip("-").replace("-", "_").lower()
         if given.setdefault(name, value) is not value and given[name] != value:
             raise ValueError(f"{name} is given twice: as {given[name]!r} and {value!r}.")
-    values = {}
+    return given
+
+
+def read(args: Args, flags: dict[str, Flag]) -> argparse.Namespace:
+    """Every flag's value, under its name with underscores. Other keys are the caller's."""
+    given, values = by_name(items(args)), {}
     for name, flag in flags.items():
         name = name.replace("-", "_")
         try:
@@ -71,9 +86,14 @@ def read(args: Args, flags: dict[str, Flag]) -> argparse.Namespace:
             raise ValueError(f"{name}: {error}") from None
     if isinstance(args, Mapping):  # No parser has vetted its keys.
         for key in sorted(given.keys() - values.keys()):
-            for name in difflib.get_close_matches(key, values.keys() - given.keys(), 1, 0.85):
+            for name in misspelt(key, values.keys() - given.keys()):
                 warnings.warn(f"Ignoring {key!r}. Did you mean {name!r}?", stacklevel=3)
     return argparse.Namespace(**values)
+
+
+def misspelt(key: str, names: Iterable[str]) -> list[str]:
+    """The name that a key is probably meant to be, if there is one."""
+    return difflib.get_close_matches(key, names, 1, 0.85)
 
 
 def _float(value: object) -> object:

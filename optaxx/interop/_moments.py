@@ -57,9 +57,9 @@ def require_settled(opt_state: Tree) -> None:
     for state, _ in nesting.find(opt_state, states.DEFERRED):
         if state.settled_at != state.rate_state.count:
             raise ValueError("Some rows are behind: call catch_up(params, opt_state) first.")
-    for state, _ in nesting.find(opt_state, optax.MultiStepsState):
-        if state.mini_step:
-            raise ValueError("optax.MultiSteps is in mid-accumulation: export after an update.")
+    for state, _ in nesting.find(opt_state, (optax.MultiStepsState, states.AccumulateState)):
+        if state[0]:  # The microbatches so far.
+            raise ValueError("The state is in mid-accumulation: export after an update.")
 
 
 def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]]) -> T:

@@ -1,17 +1,20 @@
 """DeBERTa's optimizer."""
 
 import re
+import warnings
+from collections.abc import Callable
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from optaxx._foundations import checks, masks, paths
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.states import LossScaleState
-from optaxx._foundations.transform import Optimizer
-from optaxx._foundations.types import Scalar, Tree
+from optaxx._foundations.states import AccumulateState, LossScaleState
+from optaxx._foundations.transform import Optimizer, Transformation, as_inner, transformation
+from optaxx._foundations.types import Scalar, T, Tree
 from optaxx._precision.loss_scale import dynamic_loss_scale
 from optaxx._precision.master import master_weights
 from optaxx._precision.skipping import skip_nonfinite
@@ -22,6 +25,7 @@ from optaxx._rules.decay import add_decay
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.moments import bias
 from optaxx._rules.radam import rectifier
+from optaxx._structure.accumulation import accumulate
 from optaxx._structure.lookahead import lookahead
 from optaxx.recipes._deberta_schedules import multiplier
 
@@ -117,7 +121,7 @@ def deberta(
         rule = scale_by_adam(b1, b2, eps, bias_correction=False)
     else:
         rule = scale_by_adamax(b1, b2, eps, eps_placement="denominator", bias_correction=False)
-    tx: Optimizer = optax.chain(
+    tx = optax.chain(
         clip_by_global_norm(limit) if limit > 0 else optax.identity(),
         rule,
         add_decay(decay, mask=_decay_mask(masks.check("no_decay", no_decay))),
@@ -126,10 +130,48 @@ def deberta(
     if period > 0:
         tx = lookahead(tx, period=period, alpha=alpha)
     if calls > 1:
-        tx = optax.MultiSteps(tx, calls)
-    if not fp16:
-        return skip_nonfinite(tx)
-    return _loss_scale(master_weights(tx), first_scale, (patience + 1) * calls)
+        tx = accumulate(tx, calls)
+    if fp16:
+        tx = _loss_scale(master_weights(tx), first_scale, (patience + 1) * calls)
+    else:
+        tx = skip_nonfinite(tx)
+    return _saved_as_multisteps(tx) if calls > 1 else tx
+
+
+def _saved_as_multisteps(tx: Transformation) -> Transformation:
+    """In the saved format, the recipe's window is a state of `optax.MultiSteps`."""
+    inner = as_inner("tx", tx)
+
+    def swap(kind: type[T], fn: Callable[[T], Tree], state: Tree) -> Tree:
+        def is_kind(x: Tree) -> bool:
+            return isinstance(x, kind)
+
+        return jax.tree.map(lambda x: fn(x) if is_kind(x) else x, state, is_leaf=is_kind)
+
+    def saved(x: AccumulateState) -> Tree:
+        return optax.MultiStepsState(
+            *cast(tuple[jax.Array, ...], (x.phase, x.count, x.inner_state, x.mean))
+        )
+
+    def opened(x: optax.MultiStepsState) -> Tree:
+        phase, count = jnp.asarray(x.mini_step), jnp.asarray(x.gradient_step)
+        return AccumulateState(
+            phase, count, phase.astype(jnp.float32), x.acc_grads, x.inner_opt_state
+        )
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
+        if extra.pop("weight", None) is not None:
+            warnings.warn(
+                "DeBERTa's microbatches count equally, so weight is ignored.", stacklevel=2
+            )
+        out, new = inner.update(
+            updates, swap(optax.MultiStepsState, opened, state), params, **extra
+        )
+        return out, swap(AccumulateState, saved, new)
+
+    return transformation(lambda params: swap(AccumulateState, saved, inner.init(params)), update)
 
 
 def _loss_scale(

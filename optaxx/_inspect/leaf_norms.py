@@ -1,0 +1,117 @@
+"""The norms of each leaf, for finding where a run goes wrong."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import copies, nesting, norms, rows
+from optaxx._foundations.dtypes import distance, finite_part, root, widen
+from optaxx._foundations.leaves import Leaves, by_path, entries
+from optaxx._foundations.merging import all_coalesced, in_order
+from optaxx._foundations.slices import Leaf, is_sparse
+from optaxx._foundations.states import LeafNormsState, LossScaleState, StaticScaleState
+from optaxx._foundations.transform import as_inner, transformation
+from optaxx._foundations.types import Tree
+
+_FIELDS = LeafNormsState._fields[:-1]
+
+
+def track_leaf_norms(
+    inner: optax.GradientTransformation | optax.MultiSteps,
+) -> optax.GradientTransformationExtraArgs:
+    """Records each leaf's gradient, update and weight norms. Read them with `leaf_norms`.
+
+    Put it outside the overflow check, so that it also sees skipped steps. It changes no update.
+    It reads every weight on every step, even those of a table whose update is sparse.
+
+    Args:
+        inner: The whole optimizer.
+
+    Returns:
+        A gradient transformation.
+
+    Raises:
+        ValueError: If `update` gets no parameters.
+
+    Examples:
+        >>> tx, w = track_leaf_norms(optaxx.sgd(0.5)), {"kernel": jnp.array([3.0, 4.0])}
+        >>> print(leaf_norms(tx.update(w, tx.init(w), w)[1])["update_norm"]["kernel"])
+        2.5
+    """
+    checked = as_inner("inner", inner)
+
+    def init(params: Tree) -> LeafNormsState:
+        names, dtypes = Leaves(params).names, (jnp.float32, jnp.float32, jnp.float32, bool)
+        blank = (by_path({name: jnp.zeros((), dtype) for name in names}) for dtype in dtypes)
+        return nesting.check_order(LeafNormsState._make([*blank, checked.init(params)]))
+
+    def update(
+        updates: Tree, state: LeafNormsState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, LeafNormsState]:
+        grads = Leaves(updates, params)
+        weights = grads.weights("track_leaf_norms")
+        out, inner_state = checked.update(updates, state.inner_state, params, **extra)
+        scales = nesting.find(state.inner_state, (LossScaleState, StaticScaleState))
+        scale = scales[0].state.loss_scale if scales else 1
+        sizes = [x / scale for x in _norms(all_coalesced(grads))]
+        bad = [~jnp.isfinite(x) for x in sizes]
+        any_bad, old = jnp.array(bad).any(), entries(state.overflowed)
+        columns = (
+            sizes,
+            _norms(list(map(_change, grads.of(out), weights))),
+            _norms(list(map(finite_part, weights))),
+            [jnp.where(any_bad, x, old[name]) for name, x in zip(grads.names, bad, strict=True)],
+        )
+        fields = (
+            by_path(entries(getattr(state, field)) | dict(zip(grads.names, column, strict=True)))
+            for field, column in zip(_FIELDS, columns, strict=True)
+        )
+        return out, LeafNormsState._make([*fields, inner_state])
+
+    return transformation(init, update)
+
+
+def leaf_norms(opt_state: Tree) -> dict[str, dict[str, jax.Array]]:
+    """What `track_leaf_norms` has recorded.
+
+    | Key | For each leaf, by path |
+    |---|---|
+    | `grad_norm` | The norm of the last gradient, unscaled |
+    | `update_norm` | The norm of the last change to the stored weight, after its rounding |
+    | `weight_norm` | The norm of the weight before that change |
+    | `overflowed` | Whether its gradient was not finite, on the last step on which any was not |
+
+    Args:
+        opt_state: The state of the whole optimizer.
+
+    Returns:
+        Those four dictionaries of scalars.
+
+    Raises:
+        ValueError: If the optimizer does not track them.
+
+    Examples:
+        >>> tx, w = track_leaf_norms(optaxx.skip_nonfinite(optaxx.adam())), {"a": 1.0, "b": 1.0}
+        >>> _, state = tx.update({"a": 1.0, "b": jnp.inf}, tx.init(w), w)
+        >>> [name for name, bad in leaf_norms(state)["overflowed"].items() if bad]
+        ['b']
+    """
+    if not (found := nesting.find(opt_state, LeafNormsState)):
+        raise ValueError("opt_state has no norms. Wrap the optimizer in track_leaf_norms.")
+    return {
+        field: {k: x for state, _ in found for k, x in entries(getattr(state, field)).items()}
+        for field in _FIELDS
+    }
+
+
+def _norms(leaves: list[Leaf] | list[jax.Array]) -> list[jax.Array]:
+    return [root(x).astype(jnp.float32) for x in norms.sums_of_squares(leaves)]
+
+
+def _change(step: Leaf, weight: jax.Array) -> jax.Array:
+    """What `apply_updates` will do to the weights that a step reaches."""
+    weight = jnp.asarray(weight)
+    if is_sparse(step):
+        merged = in_order(step)
+        step, weight = merged.values, rows.take(weight, merged.indices, merged.axis)
+    return distance(copies.nearest(widen(weight) + step, weight), weight)

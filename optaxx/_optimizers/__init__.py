@@ -1,0 +1,1 @@
+"""Whole optimizers: chains of rules, with no arithmetic of their own."""

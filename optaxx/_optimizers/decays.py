@@ -1,0 +1,19 @@
+"""The three kinds of decay that every optimizer takes."""
+
+import optax
+
+from optaxx._foundations import checks
+from optaxx._foundations.masks import Mask
+from optaxx._rules.decay import add_decay
+
+
+def decays(
+    weight_decay: optax.ScalarOrSchedule,
+    l2_decay: optax.ScalarOrSchedule,
+    l1_decay: optax.ScalarOrSchedule,
+    mask: Mask,
+) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
+    """The links before and after a rule. Zero or not, so states keep one shape."""
+    for name, x in (("weight_decay", weight_decay), ("l2_decay", l2_decay), ("l1_decay", l1_decay)):
+        checks.schedule(name, x)
+    return add_decay(l2_decay, l1_decay, mask=mask), add_decay(weight_decay, mask=mask)

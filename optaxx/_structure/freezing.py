@@ -1,0 +1,81 @@
+"""Training some of the weights, and leaving the rest alone."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxx._foundations import masks, nesting, paths
+from optaxx._foundations.dtypes import is_float, wide_dtype
+from optaxx._foundations.leaves import Leaves, addable
+from optaxx._foundations.masks import Mask
+from optaxx._foundations.slices import IndexedSlices, Leaf, is_sparse
+from optaxx._foundations.states import TrainOnlyState
+from optaxx._foundations.transform import as_inner, transformation
+from optaxx._foundations.types import Tree
+
+
+def train_only(
+    inner: optax.GradientTransformation | optax.MultiSteps, mask: Mask
+) -> optax.GradientTransformationExtraArgs:
+    """Trains the leaves that `mask` selects, and freezes the others. Put it outermost.
+
+    `inner` never sees a frozen leaf. So that leaf has no state and no master copy, enters no norm
+    and no overflow check, and stays as it is bit for bit. Its gradient is never read, so a jitted
+    train step does not compute it. That gradient may also be `None`.
+
+    Args:
+        inner: The whole optimizer.
+        mask: The leaves to train.
+
+    Returns:
+        A gradient transformation.
+
+    Raises:
+        ValueError: In `init`, if the mask selects no leaf.
+
+    Examples:
+        >>> tx, w = train_only(optaxx.sgd(1.0), "lora"), {"base": 1.0, "lora": 1.0}
+        >>> updates, _ = tx.update({"base": jnp.nan, "lora": 0.5}, tx.init(w), w)
+        >>> print(*optax.apply_updates(w, updates).values())
+        1.0 0.5
+    """
+    checked, mask = as_inner("inner", inner), masks.check("mask", mask)
+
+    def frozen_in(tree: Tree) -> list[bool]:
+        flat = jax.tree.leaves(tree, is_leaf=paths.is_leaf)
+        trained = masks.select("mask", mask, tree)
+        return [is_float(x) and not flag for x, flag in zip(flat, trained, strict=True)]
+
+    def init(params: Tree) -> TrainOnlyState:
+        shown, names = _without(frozen_in(params), params), Leaves(params).names
+        if names and not Leaves(shown).names:
+            raise ValueError(f"train_only's mask selects none of {paths.preview(names)}.")
+        return nesting.check_order(TrainOnlyState(checked.init(shown)))
+
+    def update(
+        updates: Tree, state: TrainOnlyState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, TrainOnlyState]:
+        Leaves(updates, params)  # Checks the trees, and names what does not fit.
+        whole = updates if params is None else params
+        frozen, shown = frozen_in(whole), None
+        if params is not None:
+            shown = _without(frozen, params)
+        out, new = checked.update(_without(frozen, updates), state.inner_state, shown, **extra)
+        grads, structure = jax.tree.flatten(updates, is_leaf=paths.is_leaf)
+        rows = zip(frozen, grads, *map(structure.flatten_up_to, (whole, out)), strict=True)
+        steps = [no_step(g if is_sparse(g) else w) if still else x for still, g, w, x in rows]
+        return addable(structure.unflatten(steps)), TrainOnlyState(new)
+
+    return transformation(init, update)
+
+
+def no_step(x: Leaf) -> Leaf:
+    """An update for a leaf like `x`. It is minus zero, which changes not even a zero's sign."""
+    if is_sparse(x):
+        return IndexedSlices([], jnp.zeros(0, wide_dtype(x)), x.shape, x.axis)
+    return jnp.full_like(x, -0.0, wide_dtype(x))
+
+
+def _without(frozen: list[bool], tree: Tree) -> Tree:
+    pairs = zip(frozen, jax.tree.leaves(tree, is_leaf=paths.is_leaf), strict=True)
+    return masks.as_tree([optax.MaskedNode() if still else x for still, x in pairs], tree)
