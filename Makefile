@@ -43,14 +43,15 @@ bench: setup
 
 # XLA's GPU and TPU compilers get an environment of their own, on Python 3.12 or later, and no
 # network if the system allows that.
-COMPILERS = VENV=.venv-accelerators EXTRAS=accelerators
+COMPILERS ?= gpu-compiler,tpu-compiler
+APART = VENV=.venv-accelerators EXTRAS=$(COMPILERS)
 OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn) .venv-accelerators/bin/python
 
 accelerators:
-	$(MAKE) setup $(COMPILERS)
+	$(MAKE) setup $(APART)
 	$(OFFLINE) -m benchmarks.accelerators $(ARGS)
 
 test-accelerators:
-	$(MAKE) setup $(COMPILERS)
+	$(MAKE) setup $(APART)
 	$(OFFLINE) -m pytest -q -n auto --dist worksteal --noconftest -p benchmarks.accelerators \
 		tests/test_accelerators.py $(ARGS)

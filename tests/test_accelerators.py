@@ -17,10 +17,12 @@ import optax
 import optaxx as ox
 from benchmarks.accelerators import counts, pods, steps, targets
 from benchmarks.accelerators.steps import ROWS
-from benchmarks.accelerators.targets import GPU, TARGETS, TPU
+from benchmarks.accelerators.targets import GPU, HAS_TPU, TPU
 from tests import helpers as h
 from tests.table import TABLE
 
+needs_tpu = pytest.mark.skipif(not HAS_TPU, reason="libtpu is absent: make test-accelerators")
+TARGETS = GPU, pytest.param(TPU, marks=needs_tpu)
 LAZY, DEFERRED = ox.lazy(ox.adam(weight_decay=0.1)), ox.deferred_momentum(0.1, l2_decay=0.1)
 INT8 = ox.lazy(ox.adam(weight_decay=0.1, state_dtype=jnp.int8))
 
@@ -82,11 +84,13 @@ def test_no_dense_step_moves_more_bytes_than_optaxs(name, target):
 @pytest.mark.parametrize("width", [16, 32, 64, 96, 128, 192, 300])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("tx", [LAZY, DEFERRED], ids=["lazy", "deferred"])
+@needs_tpu
 def test_a_tpu_never_copies_a_table(tx, dtype, width):
     program = steps.table_step(tx, width, dtype)(TPU)
     assert_in_place(program, ROWS * width * jnp.dtype(dtype).itemsize)
 
 
+@needs_tpu
 def test_without_layouts_a_tpu_copies_tables_unless_their_width_is_a_multiple_of_128():
     assert_in_place(steps.table_step(LAZY, 128, layouts=False)(TPU), ROWS * 128 * 4)
     assert "copy" in {k.op for k in table_writers(steps.table_step(LAZY, 64, layouts=False)(TPU))}
@@ -126,11 +130,13 @@ def test_nor_do_other_chains(tx, dtype, target):
         lambda t, i: jax.checkpoint(lambda t: jnp.sin(t[i.reshape(-1, 8)]))(t).sum(1),
     ],
 )
+@needs_tpu
 def test_nor_do_other_lookups(look_up, width):
     assert_in_place(steps.table_step(LAZY, width, look_up=look_up)(TPU), ROWS * width * 4)
 
 
 @pytest.mark.parametrize("width", [32, 64])
+@needs_tpu
 def test_nor_does_a_table_that_is_split_over_chips(width):
     mesh = jax.sharding.Mesh(np.array(targets.devices(TPU)), "chips")
     by_row, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("chips"), jax.P()))
@@ -153,6 +159,7 @@ def test_nor_does_a_table_that_is_split_over_chips(width):
 
 
 @pytest.mark.parametrize(("name", "chips"), [("Lazy Adam", 256), ("Row-wise Adagrad", 16)])
+@needs_tpu
 def test_a_chips_memory_does_not_grow_with_the_pod(name, chips):
     program = pods.compile_step(pods.CHAINS[name], chips)
     assert counts.count(program).scratch < 20 * pods.LOCAL_BATCH

@@ -26,13 +26,16 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.accelerators", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="compile the matching steps only")
     pattern = parser.parse_args().pattern
-    print(", ".join(f"{name} {version(name)}" for name in ("jax", "libtpu", "optax")), end=". ")
+    packages = ["jax", "optax"] + ["libtpu"] * targets.HAS_TPU
+    print(", ".join(f"{name} {version(name)}" for name in packages), end=". ")
     print(f"Each cell is optaxx / optax. The model has {steps.PARAMETERS / 1e6:.0f}M parameters.")
     for group in (steps.DENSE, steps.SPARSE):
         chosen = {name: pair for name, pair in group.items() if re.search(pattern, name, re.I)}
         for target in targets.TARGETS if chosen else ():
             print("\n" + table(target, chosen, dense=group is steps.DENSE), flush=True)
-    if re.search(pattern, "pod", re.I):
+    if not targets.HAS_TPU:
+        print("\nlibtpu is not installed, so nothing was compiled for a TPU.")
+    elif re.search(pattern, "pod", re.I):
         print("\n" + pods.report(), flush=True)
 
 

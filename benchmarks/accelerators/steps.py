@@ -15,7 +15,7 @@ from benchmarks.accelerators.targets import compile_step
 ROWS = 1_000_000
 # The benchmark's transformer at twice the width, so that its matrices do not fit on the chip.
 _LAYER = [(1024, 1024)] * 4 + [(1024, 4096), (4096, 1024), (4096,)] + [(1024,)] * 9
-MODEL = [(16384, 1024), *_LAYER * 2]
+MODEL = [(32768, 1024), *_LAYER * 4]
 PARAMETERS = sum(map(math.prod, MODEL))
 
 Compile = Callable[[str], jax.stages.Compiled]

@@ -1,6 +1,7 @@
 """The two devices, as descriptions that a compiler can work from."""
 
 import functools
+import importlib.util
 from collections.abc import Callable
 
 import jax
@@ -9,7 +10,9 @@ from jax.sharding import make_single_device_sharding
 
 import optaxx
 
-GPU, TPU = TARGETS = "H100", "TPU v5e"
+GPU, TPU = "H100", "TPU v5e"
+HAS_TPU = importlib.util.find_spec("libtpu") is not None
+TARGETS = (GPU, TPU) if HAS_TPU else (GPU,)
 
 # An H100 SXM with 80 GB, in the text form of XLA's GpuTargetConfigProto.
 _H100 = """

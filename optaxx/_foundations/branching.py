@@ -14,4 +14,5 @@ def either(
     """`jax.lax.cond`. Outside `jit` that would compile new functions on every step."""
     if isinstance(condition, jax.core.Tracer):
         return jax.lax.cond(condition, then, otherwise, *args)
+    args = jax.tree.map(lambda x: x, args)  # As `cond` does, this drops the notes on any state.
     return then(*args) if condition else otherwise(*args)

@@ -28,14 +28,14 @@ def encode(
 ) -> jax.Array:
     """The codes for `dtype`, still in int32, rounded up or down by the noise without bias.
 
-    With `floor`, only zero becomes zero.
+    With `floor`, only zero becomes zero. Unsigned codes leave any sign to the scales.
     """
     x, (zero, span) = _not_differentiable(x.astype(jnp.float32)), _range(dtype)
-    size = abs(x) * _per_entry(span / jnp.maximum(scales, np.finfo(np.float32).tiny), x) + zero
+    size = abs(x) * _per_entry(span / jnp.maximum(abs(scales), np.finfo(np.float32).tiny), x) + zero
     above_zero = size.view(jnp.uint32) - zero.view(np.uint32)
     codes = ((above_zero + (noise >> (32 - _DROPPED))) >> _DROPPED).astype(jnp.int32)
     codes = codes.clip((x != 0).astype(jnp.int32) if floor else None, np.iinfo(dtype).max)
-    return jnp.where(x < 0, -codes, codes)
+    return jnp.where(x < 0, -codes, codes) if np.iinfo(dtype).min else codes
 
 
 def largest(x: jax.Array, scales: jax.Array) -> jax.Array:

@@ -28,7 +28,7 @@ class Quantized(NamedTuple, Generic[T]):
 class AdamState(NamedTuple):
     count: jax.Array
     mu: Tree
-    nu: Tree
+    nu: Tree  # Negative for `latecomers`, as in RAdam and deferred Adam.
     betas: jax.Array  # (b1, b2), which an export needs for Paddle's powers.
 
     def traits(self) -> Traits:
@@ -187,6 +187,7 @@ class SpikeState(NamedTuple):
             Does.SKIPS,
             bans=bans.OVERFLOW_CHECK,
             metrics=lambda: {"spike": self.in_a_row > 0, "skipped_spikes": self.spikes},
+            keeps="the history of skip_spikes",
         )
 
 
@@ -200,6 +201,7 @@ class LossScaleState(NamedTuple):
     def traits(self) -> Traits:
         return Traits(
             Does.ADAPTS_SCALE,
+            keeps="the loss scale",
             bans_in_use=bans.DYNAMIC_LOSS_SCALE,
             metrics=lambda: {"loss_scale": self.loss_scale, "stuck_steps": self.stuck_steps},
         )
@@ -213,13 +215,18 @@ class StaticScaleState(NamedTuple):
         return Traits(bans_in_use=bans.LOSS_SCALE, metrics=lambda: {"loss_scale": self.loss_scale})
 
 
+_MASTERS = "the master weights (see get_master_weights)"
+
+
 @state
 class MasterState(NamedTuple):
     master: Tree  # `None` for a leaf that is already wide.
     inner_state: Tree
 
     def traits(self) -> Traits:
-        return Traits(bans=bans.final("master_weights") if jax.tree.leaves(self.master) else ())
+        if not jax.tree.leaves(self.master):
+            return Traits()
+        return Traits(bans=bans.final("master_weights"), keeps=_MASTERS)
 
 
 @state
@@ -229,8 +236,9 @@ class RoundingState(NamedTuple):
     inner_state: Tree
 
     def traits(self) -> Traits:
-        wrapper = "master_weights" if jax.tree.leaves(self.correction) else "stochastic_rounding"
-        return Traits(bans=bans.final(wrapper), steps=("count",))
+        if not jax.tree.leaves(self.correction):
+            return Traits(bans=bans.final("stochastic_rounding"), steps=("count",))
+        return Traits(bans=bans.final("master_weights"), steps=("count",), keeps=_MASTERS)
 
 
 @state
@@ -243,7 +251,9 @@ class AverageState(NamedTuple):
     inner_state: Tree
 
     def traits(self) -> Traits:
-        return Traits(Does.AVERAGES, bans=bans.AVERAGE, steps=("count",))
+        return Traits(
+            Does.AVERAGES, bans=bans.AVERAGE, steps=("count",), keeps="the averaged weights"
+        )
 
 
 @state
@@ -306,6 +316,7 @@ class LookaheadState(NamedTuple):
         return Traits(
             Does.CHANGES_UPDATES | Does.PERIODIC,
             bans=bans.every_step("lookahead") + bans.final("lookahead"),
+            keeps="lookahead's slow weights",
         )
 
 
@@ -320,6 +331,7 @@ class PruneState(NamedTuple):
             Does.CHANGES_UPDATES | (Does.NOTHING if self.count is None else Does.PERIODIC),
             bans=bans.every_step("prune"),
             bans_in_use=bans.PRUNE,
+            keeps="the pruning masks",
             steps=("count",),
         )
 
@@ -348,7 +360,11 @@ class PlateauState(NamedTuple):
     progress: Progress
 
     def traits(self) -> Traits:
-        return Traits(Does.CHANGES_UPDATES, metrics=lambda: {"plateau_scale": self.scale})
+        return Traits(
+            Does.CHANGES_UPDATES,
+            metrics=lambda: {"plateau_scale": self.scale},
+            keeps="the plateau's progress",
+        )
 
 
 @state

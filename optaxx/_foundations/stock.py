@@ -44,7 +44,7 @@ def _table() -> dict[type, Traits]:
         optax.ScaleByAdanState: Traits(Does.KEEPS_GRADIENTS, steps=("t",)),
         optax.ScaleByAdaDeltaState: _AVERAGES,
         optax.ScaleByRmsState: _AVERAGES,
-        optax.ScaleByRssState: _AVERAGES,
+        optax.ScaleByRssState: Traits(Does.KEEPS_GRADIENTS, moments="adagrad"),
         optax.ScaleByRStdDevState: _AVERAGES,
         optax.FactoredState: Traits(_WHOLE, steps=_COUNT),
         optax.ScaleByLBFGSState: Traits(_WHOLE),  # Its count says how much of its memory is filled.
@@ -84,6 +84,9 @@ def traits_of(state: object) -> Traits:
             inside = jax.tree.leaves(state.inner_state, is_leaf=_is_our_rate)
             if not any(map(_is_our_rate, inside)):
                 return _with_metrics(known, learning_rate=rate)
+        case tuple() if known.does == Does.UNKNOWN and "count" in getattr(state, "_fields", ()):
+            if type(state).__module__.startswith("optax."):  # As in `optax.contrib`.
+                return dataclasses.replace(known, steps=_COUNT)
     return known
 
 

@@ -61,6 +61,7 @@ class Traits:
         metrics: Computes its entries of `optaxx.metrics`.
         steps: The fields that hold a number of steps applied, which an import sets.
         moments: The rule whose moments it holds, by the name that other frameworks know.
+        keeps: What else it holds that later steps depend on, in words for a warning.
     """
 
     does: Does = Does.NOTHING
@@ -69,6 +70,7 @@ class Traits:
     metrics: Callable[[], Mapping[str, jax.Array]] = dict
     steps: tuple[str, ...] = ()
     moments: str | None = None
+    keeps: str | None = None
 
 
 def of_rule(count: jax.Array, moments: str | None = None) -> Traits:

@@ -4,7 +4,7 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks
+from optaxx._foundations import checks, latecomers
 from optaxx._foundations.dtypes import like, root
 from optaxx._foundations.states import AdamState
 from optaxx._foundations.types import Scalar
@@ -65,9 +65,10 @@ def scale_by_adam(
         floor = eps * c2**0.5 if eps_placement == "before_correction" else eps
 
         def direction(step: Step) -> jax.Array:
-            v = step.new[1] * like(c2, step.new[1])
+            m, nu = mean(step), step.new[1]
+            v = abs(nu) * like(c2, nu)
             v = v if checks.is_zero(under_root) else v + like(under_root, v)
-            return mean(step) / (root(v) + like(floor, v))
+            return m / latecomers.limited(root(v) + like(floor, v), abs(m), nu)
 
         return direction
 

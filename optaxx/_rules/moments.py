@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from optaxx._foundations import latecomers
 from optaxx._foundations.dtypes import abs_square, like
 from optaxx._foundations.storage import Slot
 from optaxx._foundations.types import Scalar, T
@@ -23,8 +24,12 @@ def mean(rate: Scalar) -> Slot:
 
 
 def mean_square(rate: Scalar) -> Slot:
-    """Adam's second moment."""
-    return Slot(lambda nu, g: average(nu, abs_square(g), rate), real=True, squared=True)
+    """Adam's second moment. Its sign is the mark of `latecomers`."""
+
+    def advance(nu: jax.Array, g: jax.Array) -> jax.Array:
+        return latecomers.marked_as(nu, average(abs(nu), abs_square(g), rate))
+
+    return Slot(advance, real=True, squared=True)
 
 
 def average(old: jax.Array, new: jax.Array, rate: Scalar) -> jax.Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks
+from optaxx._foundations import checks, latecomers
 from optaxx._foundations.dtypes import like, root
 from optaxx._foundations.states import RAdamState
 from optaxx._foundations.types import Scalar
@@ -62,10 +62,10 @@ def scale_by_radam(
         least = under_root * moments.bias(b2, t)
 
         def direction(step: Step) -> jax.Array:
-            v = step.new[1]
+            m, v = mean(step), abs(step.new[1])
             v = v if checks.is_zero(under_root) else v + like(least, v)
-            adaptive = like(r, v) / (root(v) + like(eps, v))
-            return mean(step) * jnp.where(r > 0, adaptive, 1)
+            divisor = latecomers.limited(root(v) + like(eps, v), like(r, v) * abs(m), step.new[1])
+            return m * jnp.where(r > 0, like(r, v) / divisor, 1)
 
         return direction
 

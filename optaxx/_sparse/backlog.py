@@ -110,7 +110,7 @@ class AdamEntry(NamedTuple):
             jnp.where(self.between == 0, y, x) for x, y in zip(self[4:], flat, strict=True)
         )
         # The sum is `far_above / (sqrt(v) + eps*y)`, for a `y` that rises slowly with `v`.
-        least, size = above / below, jnp.maximum(root(v), np.finfo(np.float32).tiny)
+        least, size = above / below, jnp.maximum(root(abs(v)), np.finfo(np.float32).tiny)
         rise = (above / between - _MIDDLE - least) * (1 + least / _MIDDLE)
         y = least + rise * size / (size + eps * least)
         return self.decay * w - m * self.far_above / (size + eps * y), (self.b1 * m, self.b2 * v)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, masks, notes
+from optaxx._foundations import checks, latecomers, masks, notes
 from optaxx._foundations.dtypes import abs_square, finite_part, like, root
 from optaxx._foundations.leaves import Leaves, by_path, entries, zeros
 from optaxx._foundations.masks import Mask
@@ -160,12 +160,14 @@ def deferred_adam(
         biases = tuple(moments.bias(b, count.astype(float)) for b in betas)
 
         def rule(i: int, w: jax.Array, old: Moments, g: jax.Array) -> Change:
-            m, v = moments.average(old[0], g, b1), moments.average(old[1], abs_square(g), b2)
+            m, v = moments.average(old[0], g, b1), moments.average(abs(old[1]), abs_square(g), b2)
             c1, c2 = (like(1 / x, v) for x in biases)
+            # The limit goes into the moment, so that it also holds for the idle steps to come.
+            v = latecomers.limited(v, abs_square(m * c1) / c2, old[1])
             direction = m * c1 / (root(v * c2) + like(eps, v))
             if decays[i]:
                 direction += like(decay, v) * finite_part(w)
-            return -like(rate, v) * direction, (m, v)
+            return -like(rate, v) * direction, (m, latecomers.marked_as(old[1], v))
 
         both = jnp.array([[0, decay]], state.ring.dtype)
         ring = AdamEntry(*jnp.unstack(state.ring, axis=-1)).advanced(rate, both, betas, biases)

@@ -1,13 +1,19 @@
 """The two public functions."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Mapping
+from typing import Any, cast
 
 from optaxx._foundations import checks, paths
 from optaxx._foundations.masks import Mask
 from optaxx._foundations.types import T, Tree
-from optaxx.interop import _foreign, _native
+from optaxx.interop import _export, _import, _native, _refitting
 from optaxx.interop._conventions import CONVENTIONS
+from optaxx.interop._layouts import Convert
+from optaxx.interop._matching import Options
+from optaxx.interop._report import Report
+from optaxx.interop._run import Rates
+from optaxx.interop._theirs import Names, Saved
 
 
 def export_state(
@@ -15,72 +21,97 @@ def export_state(
     params: Tree,
     convention: str,
     *,
-    names: Mapping[str, str] | Mapping[int, str] | Sequence[str] | None = None,
+    like: Saved | None = None,
+    learning_rate: Rates = None,
+    names: Names = None,
     transpose: Mask = None,
-    like: Mapping[str, object] | None = None,
+    layout: Convert | None = None,
+    weights: Mapping[str, object] | None = None,
     rule: str | None = None,
     betas: tuple[float, float] | None = None,
-) -> dict[str, Any]:
-    """Returns the state as NumPy arrays, by name.
+) -> Any:  # noqa: ANN401
+    """The state as named arrays, to save or to hand to another framework.
 
-    `"optaxx"` is the whole state, versioned, and takes none of the keywords. The other
-    conventions hold the moments and the step, wherever they are in the chain.
+    `"optaxx"` is the whole state, versioned, and takes none of the keywords. The other conventions
+    hold the moments and the step. A warning names any state that they cannot hold.
 
     Args:
         opt_state: The state of the whole optimizer, ours or stock optax's.
         params: The parameters.
         convention: `"optaxx"`, `"torch"`, `"paddle"` or `"popart"`.
-        names: Their parameter names mapped to our paths, where the two differ. For a
-            PyTorch optimizer that has no names, our paths in the order of its parameters.
+        like: A template: their optimizer's `state_dict()`. For PyTorch it may also be a list of
+            those, or a mapping with the keys `optimizer`, `scheduler` and `scaler`. The result
+            takes its form and keeps its settings. PyTorch's `load_state_dict` needs this.
+        learning_rate: Your rate or schedule, or a list with one for each of their groups. It sets
+            the template's rate and scheduler for the next step.
+        names: A mapping or a function from their parameter names to our paths. For a PyTorch
+            optimizer that has no names, a list of names in the order of its parameters.
         transpose: A mask of the matrices that they store the other way round.
-        like: Their optimizer's `state_dict()`. The result then takes its form, and keeps its
-            settings: PyTorch's `load_state_dict` needs this, and Paddle's with a scheduler.
-        rule: `"adamax"` or `"radam"` if a stock optax rule is that. Their states look like
-            Adam's.
-        betas: `(b1, b2)` of a stock optax rule, for Paddle's powers.
+        layout: In place of those two, a function from a dictionary of their arrays to a tree like
+            `params`. It may only move entries, as by reshaping, splitting or stacking. The same
+            function serves both directions.
+        weights: Their parameters by name. Only shapes and strides are read. Pass them if the
+            template has no state yet, or if `layout` reads parameters that have none.
+        rule: `"adamax"` or `"radam"` if a stock optax rule is that. Their states look like Adam's.
+        betas: `(b1, b2)` of a stock optax rule, whose state does not hold them.
+
+    Returns:
+        A dictionary of NumPy arrays, or with `like`, something of its form.
 
     Raises:
-        ValueError: If the other side has no such rule, or the names do not fit.
+        ValueError: If the other side has no such rule, or the names or shapes do not fit.
 
     Examples:
         >>> w = {"w": jnp.ones(2)}
         >>> print(*export_state(optaxx.adam().init(w), w, "popart"))
         Accl1___w Accl2___w Step___w
     """
-    options = _foreign.Options(transpose=transpose, rule=rule, betas=betas)
-    if _is_native(convention, like=like, names=names, **options):
+    options, report = Options(names, transpose, layout, weights, rule, betas), Report()
+    if _is_native(convention, like=like, learning_rate=learning_rate, **vars(options)):
         return _native.export(opt_state)
-    return _foreign.export(opt_state, params, convention, like, names, options)
+    out = _export.export(opt_state, params, convention, options, like, learning_rate, report)
+    _warn(report)
+    return out
 
 
 def import_state(
-    saved: Mapping[str, object],
+    saved: Saved,
     opt_state: T,
     params: Tree,
     convention: str,
     *,
-    names: Mapping[str, str] | Mapping[int, str] | Sequence[str] | None = None,
-    transpose: Mask = None,
+    strict: bool = True,
     step: int | None = None,
+    names: Names = None,
+    transpose: Mask = None,
+    layout: Convert | None = None,
+    weights: Mapping[str, object] | None = None,
     rule: str | None = None,
     betas: tuple[float, float] | None = None,
 ) -> T:
-    """Returns `opt_state` filled from `saved`, with its sharding.
+    """Fills a state from what `export_state` or another framework saved.
 
-    From another framework it sets the moments and every step count, those of schedules too.
-    The rest, such as master weights and the loss scale, stays as in `opt_state`.
+    From another framework it sets the moments and every step count, those of schedules too, and
+    the loss scale if a scaler comes with them. The rest, such as master weights, stays as it is.
 
     Args:
-        saved: What `export_state` or their optimizer's `state_dict()` returned.
+        saved: An export, or their saved state in any form that `like` takes in `export_state`.
         opt_state: A state to fill, such as `tx.init(params)`.
         params: The parameters.
         convention: `"optaxx"`, `"torch"`, `"paddle"` or `"popart"`.
-        names: As in `export_state`.
-        transpose: As in `export_state`.
+        strict: If false, the model and the optimizer may have changed. What fits is kept, and a
+            warning lists what was dropped, cast, resized or started afresh.
         step: The steps taken. Needed where `saved` has no count (SGD), where its counts
             disagree, and where Paddle's powers have underflowed.
+        names: As in `export_state`.
+        transpose: As in `export_state`.
+        layout: As in `export_state`.
+        weights: As in `export_state`.
         rule: As in `export_state`.
         betas: As in `export_state`.
+
+    Returns:
+        A state like `opt_state`, with its sharding.
 
     Raises:
         ValueError: Listing every missing, surplus or misshapen entry; for an unknown format
@@ -93,12 +124,20 @@ def import_state(
         >>> print(optaxx.metrics(state)["step"])
         7
     """
-    if not isinstance(saved, Mapping):
+    if not isinstance(saved, Mapping | list | tuple if convention == "torch" else Mapping):
         raise TypeError(f"saved must be a mapping, got {type(saved).__name__}.")
-    options = _foreign.Options(transpose=transpose, rule=rule, betas=betas)
-    if _is_native(convention, step=step, names=names, **options):
-        return _native.restore(saved, opt_state)
-    return _foreign.restore(saved, opt_state, params, convention, step, names, options)
+    options, report = Options(names, transpose, layout, weights, rule, betas), Report()
+    strict = checks.boolean("strict", strict)
+    if _is_native(convention, step=step, **vars(options)):
+        arrays = _native.read(cast(Mapping[str, object], saved))
+        arrays = arrays if strict else _refitting.refit(arrays, opt_state, report)
+        state = _native.restore(arrays, opt_state)
+    else:
+        state = _import.restore(
+            saved, opt_state, params, convention, options, step, report, strict=strict
+        )
+    _warn(report)
+    return state
 
 
 def _is_native(convention: str, **options: object) -> bool:
@@ -107,3 +146,8 @@ def _is_native(convention: str, **options: object) -> bool:
     if given := [name for name, value in options.items() if value is not None]:
         raise ValueError(f'The "optaxx" convention takes no {paths.preview(given)}.')
     return True
+
+
+def _warn(report: Report) -> None:
+    for message in report.warnings():
+        warnings.warn(message, stacklevel=3)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optaxx._foundations.types import Shape
+
 
 class _Tensor(Protocol):
     """PyTorch's or Paddle's."""
@@ -15,16 +17,33 @@ class _Tensor(Protocol):
     def dtype(self) -> object: ...
     def detach(self) -> Self: ...
     def cpu(self) -> Self: ...
+    def to_dense(self) -> Self: ...
     def float(self) -> Self: ...
     def numpy(self) -> np.ndarray: ...
 
 
 def to_numpy(x: object) -> np.ndarray:
-    """A contiguous copy, of a PyTorch or Paddle tensor too."""
+    """A dense, contiguous copy, of a PyTorch or Paddle tensor too."""
     if hasattr(x, "detach"):
         x = cast(_Tensor, x).detach().cpu()
-        x = (x.float() if "bfloat16" in str(x.dtype) else x).numpy()
+        x = x.to_dense() if is_sparse(x) else x
+        x = x.float().numpy().astype(jnp.bfloat16) if "bfloat16" in str(x.dtype) else x.numpy()
     return np.array(x, order="C")
+
+
+def is_sparse(x: object) -> bool:
+    """Whether it is one of PyTorch's sparse tensors."""
+    return "sparse" in str(getattr(x, "layout", ""))
+
+
+def shape_of(x: object) -> Shape:
+    """The shape of any framework's array, without copying it."""
+    return tuple(np.shape(cast(np.ndarray, x)))
+
+
+def type_of(x: np.ndarray | jax.ShapeDtypeStruct) -> str:
+    """Such as `float32[2, 3]`."""
+    return f"{x.dtype}{list(x.shape)}"
 
 
 def placed_like(value: np.ndarray, template: jax.Array) -> jax.Array:
@@ -37,7 +56,7 @@ def placed_like(value: np.ndarray, template: jax.Array) -> jax.Array:
 
 
 def require_fit(
-    missing: Iterable[object], surplus: Iterable[object], misshapen: Iterable[str]
+    missing: Iterable[object], surplus: Iterable[object], misshapen: Iterable[str], hint: str = ""
 ) -> None:
     """Raises one error that lists everything that does not fit."""
     lines = [
@@ -46,4 +65,5 @@ def require_fit(
         *(f"misshapen: {problem}" for problem in misshapen),
     ]
     if lines:
-        raise ValueError("\n  ".join(["The two states do not fit each other:", *lines]))
+        listed = "\n  ".join(["The two states do not fit each other:", *lines])
+        raise ValueError(f"{listed}\n{hint}".rstrip())

@@ -22,6 +22,7 @@ PADDLE = {
         "next_b2_power": "{}_beta2_pow_acc_0",
     },
     "adamax": {"mu": "{}_moment_0", "nu": "{}_inf_norm_0", "next_b1_power": "{}_beta1_pow_acc_0"},
+    "adagrad": {"sum_of_squares": "{}_moment_0"},
     "radam": {
         "mu": "{}_moment1_0",
         "nu": "{}_moment2_0",
@@ -38,3 +39,13 @@ CONVENTIONS = {"torch": TORCH, "paddle": PADDLE, "popart": POPART}
 """By framework and rule. AdamW and LAMB have Adam's state."""
 
 MOMENTS = ("mu", "nu", "trace", "sum_of_squares")
+
+
+def owner(convention: str, key: str) -> tuple[str, str] | None:
+    """The parameter that a key belongs to, and its slot, if the convention has such a key."""
+    for slots in CONVENTIONS[convention].values():
+        for slot, pattern in slots.items():
+            before, _, after = pattern.partition("{}")
+            if key.startswith(before) and key.endswith(after):
+                return key.removeprefix(before).removesuffix(after), slot
+    return None

@@ -1,5 +1,6 @@
 """Finding and setting the moments and step counts in any chain, ours or stock optax's."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, cast
 
@@ -9,14 +10,16 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, codes, nesting, notes, paths, states, storage
+from optaxx._foundations import checks, codes, latecomers, nesting, notes, paths, states, storage
+from optaxx._foundations.dtypes import wide_dtype
 from optaxx._foundations.noise import NEAREST
 from optaxx._foundations.stock import ADAM_FAMILY
-from optaxx._foundations.traits import Traits
+from optaxx._foundations.traits import Does, Traits
 from optaxx._foundations.types import T, Tree
 from optaxx._sparse import backlog
 from optaxx.interop._arrays import placed_like
 from optaxx.interop._conventions import MOMENTS
+from optaxx.interop._report import Report
 from optaxx.interop._steps import Betas
 
 
@@ -27,29 +30,72 @@ class Moments(NamedTuple):
     arrays: dict[str, jax.Array]  # By slot.
     count: jax.Array | None
     betas: Betas
+    rate: float | None  # Of the last step, if the state shows it.
+
+    @property
+    def first(self) -> jax.Array:
+        return next(iter(self.arrays.values()))
+
+    def fresh(self, slot: str, step: int) -> np.ndarray:
+        """A slot of this state, which is taken to be new, for a weight that joins at this step."""
+        x = np.asarray(self.arrays[slot], wide_dtype(self.first))
+        return np.full_like(x, latecomers.MARK) if is_marked(self.rule, slot, step) else x
+
+
+def is_marked(rule: str | None, slot: str, step: int) -> bool:
+    """Whether a slot that starts at this step needs the mark of `latecomers`."""
+    return slot == "nu" and rule in ("adam", "radam", ADAM_FAMILY) and step > 0
 
 
 def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
     """The moments of each parameter that has any, by path."""
     stock_rule = checks.choice("rule", rule or "adam", ("adam", "adamax", "radam"))
     out = {}
-    for state, _ in nesting.find(opt_state):
-        if (kind := nesting.traits_of(state).moments) is None:
+    for found in nesting.find(opt_state):
+        if (kind := nesting.traits_of(found.state).moments) is None:
             continue
-        fields = paths.fields_of(state)
+        fields = paths.fields_of(found.state)
         trees = {slot: storage.decoded(fields[slot]) for slot in MOMENTS if slot in fields}
         own = np.asarray(fields["betas"]).tolist() if "betas" in fields else betas
-        count = cast(jax.Array | None, fields.get("count"))
+        count, rate = cast(jax.Array | None, fields.get("count")), _last_rate(found)
         for path in next(iter(trees.values())):
             if path in out:
                 raise ValueError(f"Two rules keep moments for {path!r}; the other side has one.")
             arrays = {slot: tree[path] for slot, tree in trees.items()}
-            out[path] = Moments(stock_rule if kind == ADAM_FAMILY else kind, arrays, count, own)
+            out[path] = Moments(
+                stock_rule if kind == ADAM_FAMILY else kind, arrays, count, own, rate
+            )
     if not out:
         raise ValueError(
             "opt_state has no state of momentum, Adam, Adamax, RAdam, LAMB or Adagrad."
         )
     return out
+
+
+def _last_rate(rule: nesting.Found[tuple[Tree, ...]]) -> float | None:
+    """NaN stands for a stock schedule, which does not show its rate."""
+    later = [x.state for x in nesting.find((rule.state, *reversed(rule.after())))]
+    for state in [*later, *reversed(rule.around())]:
+        if "learning_rate" in (shown := nesting.traits_of(state).metrics()):
+            return float(shown["learning_rate"])
+        if isinstance(state, optax.ScaleByScheduleState):
+            return math.nan
+    return None
+
+
+def other_state(opt_state: Tree, *, scaler: bool, everything: bool) -> list[str]:
+    """In words, the state that no convention holds: that of other rules, or all of it."""
+    out = []
+    for state, _ in nesting.find(opt_state):
+        traits = nesting.traits_of(state)
+        if traits.keeps and everything and not (scaler and traits.does & Does.ADAPTS_SCALE):
+            out.append(traits.keeps)
+        elif traits.does & (Does.KEEPS_GRADIENTS | Does.UNKNOWN) and paths.is_state(state):
+            own = [x for k, x in paths.fields_of(state).items() if k not in traits.steps]
+            holds = jax.tree.leaves([x for x in own if not paths.has_state(x)])
+            if holds and not traits.moments and not traits.does & Does.PERIODIC:
+                out.append(type(state).__name__)
+    return list(dict.fromkeys(out))
 
 
 def require_settled(opt_state: Tree) -> None:
@@ -62,28 +108,59 @@ def require_settled(opt_state: Tree) -> None:
             raise ValueError("The state is in mid-accumulation: export after an update.")
 
 
-def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]]) -> T:
+def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report) -> T:
     """`opt_state` with the moments `new[path][slot]`."""
 
-    def fill(slot: str, tree: Tree) -> Tree:
+    def fill(state: Tree, slot: str, tree: Tree) -> Tree:
         if not isinstance(tree, states.Quantized):
-            return _filled(tree, {k: new[k][slot] for k in paths.named(tree)})
-        old, scales = map(paths.named, tree)
-        values: dict[str, ArrayLike] = {k: new[k][slot] for k in old}
-        for k in scales:
-            x = jnp.asarray(values[k], jnp.float32)
-            scales[k] = codes.largest(x, scales[k])
-            values[k] = codes.encode(x, scales[k], old[k].dtype, NEAREST, floor=True)
+            values = {k: new[k][slot] for k in paths.named(tree)}
+            return _filled(tree, unmarked_if_stock(state, slot, values, report))
+        values, scales = map(paths.named, tree)
+        for k, x in values.items():
+            if k in scales:
+                values[k], scales[k] = quantized(new[k][slot], x.dtype, scales[k])
+            else:
+                values[k] = jnp.asarray(new[k][slot])
         return states.Quantized(_filled(tree.codes, values), _filled(tree.scales, scales))
 
     return _rewrite_fields(opt_state, lambda traits: MOMENTS if traits.moments else (), fill)
 
 
-def set_step(opt_state: T, step: int) -> T:
-    """`opt_state` with every count of steps set."""
+def quantized(values: np.ndarray, dtype: np.dtype, like: jax.Array) -> states.Quantized[jax.Array]:
+    """Floats as codes, with scales of the rank of `like`."""
+    x = jnp.asarray(values, jnp.float32)
+    scales = codes.largest(x, like)
+    if dtype == np.uint8:
+        scales = jnp.where(latecomers.is_late(x).any(range(like.ndim, x.ndim)), -scales, scales)
+    return states.Quantized(
+        codes.encode(x, scales, dtype, NEAREST, floor=True).astype(dtype), scales
+    )
 
-    def fill(_: str, tree: Tree) -> Tree:
-        return jax.tree.map(lambda x: placed_like(np.full(x.shape, step), x), tree)
+
+def unmarked_if_stock(
+    state: Tree, slot: str, values: dict[str, np.ndarray], report: Report
+) -> dict[str, np.ndarray]:
+    """Stock optax knows no `latecomers`, so there they start from a typical second moment."""
+    if slot != "nu" or nesting.traits_of(state).moments != ADAM_FAMILY:
+        return values
+    if not any(np.signbit(x).any() for x in values.values()):
+        return values
+    report.say(
+        "Stock optax's Adam cannot limit the first steps of weights that have no saved moments. "
+        "Their second moments start at the size of the others', which suits gradients of that "
+        "size. optaxx.adam limits those steps to the learning rate, whatever the gradients."
+    )
+    kept = [x[x >= 0].astype(float) for x in values.values()]
+    start = max((x.mean() for x in kept if x.size), default=0.0)
+    return {k: np.where(np.signbit(x), start, x).astype(x.dtype) for k, x in values.items()}
+
+
+def set_step(opt_state: T, step: int, schedule_step: int) -> T:
+    """`opt_state` with every count of steps set. The first is for the moments' own counts."""
+
+    def fill(state: Tree, field: str, tree: Tree) -> Tree:
+        count = step if field == "count" and nesting.traits_of(state).moments else schedule_step
+        return jax.tree.map(lambda x: placed_like(np.full(x.shape, count), x), tree)
 
     def forget(state: backlog.State) -> backlog.State:
         no_steps = np.asarray(state.ring)[int(state.rate_state.count) % backlog.RING]
@@ -100,12 +177,14 @@ def _filled(tree: Tree, new: Mapping[str, ArrayLike]) -> Tree:
 
 
 def _rewrite_fields(
-    opt_state: T, chosen: Callable[[Traits], Collection[str]], fn: Callable[[str, Tree], Tree]
+    opt_state: T, chosen: Callable[[Traits], Collection[str]], fn: Callable[[Tree, str, Tree], Tree]
 ) -> T:
     def visit(state: tuple[Tree, ...]) -> tuple[Tree, ...]:
         if not (names := chosen(nesting.traits_of(state))):
             return state
         fields = paths.fields_of(state).items()
-        return notes.rebuilt(state, (fn(name, x) if name in names else x for name, x in fields))
+        return notes.rebuilt(
+            state, (fn(state, name, x) if name in names else x for name, x in fields)
+        )
 
     return nesting.rewrite(opt_state, tuple, visit)

@@ -7,49 +7,65 @@ the parameter's path.
 
 import collections
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations import boxes, nesting, paths
+from optaxx._foundations import boxes, notes, paths
 from optaxx._foundations.dtypes import is_half
-from optaxx._foundations.states import LazyState
 from optaxx._foundations.types import T, Tree
-from optaxx.interop._arrays import placed_like, require_fit, to_numpy
+from optaxx.interop._arrays import placed_like, require_fit, to_numpy, type_of
 
 VERSION_KEY, VERSION = "optaxx_format_version", 1
 
 
+class Place(NamedTuple):
+    """Where an array is in a state."""
+
+    state: Tree  # `None` in a custom transformation that keeps bare arrays.
+    field: str
+    array: jax.Array
+
+
 def export(opt_state: Tree) -> dict[str, np.ndarray]:
-    arrays = {name: to_numpy(_raw(x)) for name, x in _named(opt_state).items()}
+    arrays = {name: to_numpy(raw(x.array)) for name, x in places(opt_state).items()}
     return {VERSION_KEY: np.array(VERSION, np.int32), **arrays}
 
 
-def restore(saved: Mapping[str, object], opt_state: T) -> T:
+def read(saved: Mapping[str, object]) -> dict[str, np.ndarray]:
+    """The arrays of an export, if its version is known."""
     if VERSION_KEY not in saved:
-        raise ValueError(f'saved has no {VERSION_KEY!r}, so it is no "optaxx" export.')
+        raise ValueError(f'saved has no {VERSION_KEY!r}, so it is not an "optaxx" export.')
     if (version := to_numpy(saved[VERSION_KEY]).tolist()) != VERSION:
         raise ValueError(
             f"saved has format version {version}, but this optaxx knows only up to "
             f"{VERSION}. If a later release wrote it, upgrade optaxx."
         )
-    arrays = {name: to_numpy(x) for name, x in saved.items() if name != VERSION_KEY}
-    template = _named(opt_state)
-    types = {name: jax.eval_shape(_raw, x) for name, x in template.items()}
-    # Under `lazy`, stock optax's state once had the weights' half precision. It widens exactly.
-    in_lazy = nesting.within(boxes.unbox(opt_state), lambda node: isinstance(node, LazyState))
-    for (name, want), lazy in zip(types.items(), in_lazy, strict=True):
-        if lazy and is_half(arrays.get(name)) and want.dtype == np.float32:
+    return {name: to_numpy(x) for name, x in saved.items() if name != VERSION_KEY}
+
+
+def restore(arrays: dict[str, np.ndarray], opt_state: T) -> T:
+    """`opt_state` with these arrays, which must be exactly the ones that it has."""
+    found, arrays = places(opt_state), dict(arrays)
+    template = {name: place.array for name, place in found.items()}
+    types = {name: jax.eval_shape(raw, x) for name, x in template.items()}
+    for name in arrays.keys() & template.keys():
+        if is_widened_stock(found[name], arrays[name]):
+            template[name] = jnp.zeros_like(template[name], np.float32)
+            types[name] = types[name].update(dtype=np.float32)
+        elif _is_stock(found[name]) and is_half(arrays[name]) and types[name].dtype == np.float32:
             arrays[name] = arrays[name].astype(np.float32)
     require_fit(
         (name for name in template if name not in arrays),
         (name for name in arrays if name not in template),
         (
-            f"{name} is {x.dtype}{list(x.shape)}, not {want.dtype}{list(want.shape)}"
+            f"{name} is {type_of(x)}, not {type_of(want)}"
             for name, x in arrays.items()
             if (want := types.get(name, x)).shape != x.shape or want.dtype != x.dtype
         ),
+        hint="If the model or the optimizer has changed, pass strict=False.",
     )
     leaves = [
         jax.random.wrap_key_data(
@@ -62,7 +78,16 @@ def restore(saved: Mapping[str, object], opt_state: T) -> T:
     return boxes.rebox(leaves, opt_state)
 
 
-def _named(opt_state: Tree) -> dict[str, jax.Array]:
+def is_widened_stock(place: Place, saved: np.ndarray) -> bool:
+    """Stock optax starts its state in the weights' dtype, and our float32 updates widen it."""
+    return _is_stock(place) and is_half(place.array) and saved.dtype == np.float32
+
+
+def _is_stock(place: Place) -> bool:
+    return not notes.is_ours(place.state)
+
+
+def places(opt_state: Tree) -> dict[str, Place]:
     """Every leaf, in the order of `jax.tree.leaves`."""
     seen: collections.Counter[str] = collections.Counter()
 
@@ -70,18 +95,18 @@ def _named(opt_state: Tree) -> dict[str, jax.Array]:
         seen[kind] += 1
         return kind if seen[kind] == 1 else f"{kind}#{seen[kind]}"
 
-    def leaves(prefix: str, tree: Tree) -> Iterator[tuple[str, jax.Array]]:
+    def leaves(prefix: str, tree: Tree, state: Tree, field: str) -> Iterator[tuple[str, Place]]:
         for path, x in paths.named(tree).items():
-            yield f"{prefix}/{path}" if path else prefix, x
+            yield f"{prefix}/{path}" if path else prefix, Place(state, field, x)
 
-    def visit(node: Tree, scope: str) -> Iterator[tuple[str, jax.Array]]:
+    def visit(node: Tree, scope: str) -> Iterator[tuple[str, Place]]:
         if paths.is_state(node):
             name = label(scope + type(node).__name__.removesuffix("State"))
             for field, child in paths.fields_of(node).items():
                 yield from (
                     visit(child, scope)
                     if paths.has_state(child)
-                    else leaves(f"{name}.{field}", child)
+                    else leaves(f"{name}.{field}", child, node, field)
                 )
         elif paths.has_state(node):
             for (key,), child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
@@ -89,7 +114,7 @@ def _named(opt_state: Tree) -> dict[str, jax.Array]:
                     child, f"{scope}{key.key}/" if isinstance(node, Mapping) else scope
                 )
         elif jax.tree.leaves(node):  # A custom link that keeps bare arrays.
-            yield from leaves(label(f"{scope}Arrays"), node)
+            yield from leaves(label(f"{scope}Arrays"), node, None, "")
 
     return dict(visit(boxes.unbox(opt_state), ""))
 
@@ -98,5 +123,6 @@ def _is_key(x: jax.Array) -> bool:
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _raw(x: jax.Array) -> jax.Array:
+def raw(x: jax.Array) -> jax.Array:
+    """An array, or the bits of a PRNG key."""
     return jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)

@@ -24,11 +24,12 @@ def encode(
     if slot == "count":
         return np.array(count, np.float32)
     if slot == "rhos":
-        b2 = _beta(betas, 1)
+        _, b2 = _readings(betas, 1)
         value = count * b2**count / (1 - b2**count) if count else 1.0
     else:
         which, ahead = _POWERS[slot]
-        value = _beta(betas, which) ** (count + ahead)
+        exact, rounded = _readings(betas, which)
+        value = (exact if ahead and dtype == np.float64 else rounded) ** (count + ahead)
     return np.full(shape if slot in _PER_WEIGHT else (1,), value, dtype)
 
 
@@ -39,10 +40,13 @@ def decode(slot: str, key: str, saved: np.ndarray, betas: Betas) -> int | None:
     count = value = float(saved.flat[0])
     if slot != "count":
         which, ahead = _POWERS[slot]
-        beta = _beta(betas, which)
-        if not beta or 0 <= value < np.finfo(np.result_type(saved, np.float32)).tiny:
+        readings = _readings(betas, which)[0 if saved.dtype == np.float64 else 1 :]
+        if not readings[0] or _has_underflowed(saved):
             return None
-        count = math.log(value) / math.log(beta) - ahead if value > 0 else math.nan
+        counts = [
+            math.log(value) / math.log(x) - ahead if value > 0 else math.nan for x in readings
+        ]
+        count = min(counts, key=lambda x: abs(x - np.round(x)))
     slack = 0 if slot == "count" else 0.25
     if not (-slack <= count < 2**31 and abs(count - round(count)) <= slack):
         raise ValueError(
@@ -53,9 +57,26 @@ def decode(slot: str, key: str, saved: np.ndarray, betas: Betas) -> int | None:
     return round(count)
 
 
-def _beta(betas: Betas, which: int) -> float:
+def other_beta(slot: str, saved: np.ndarray, step: int, betas: Betas) -> tuple[float, float] | None:
+    """The beta that a power has at this step, and ours, if they differ."""
+    if slot not in _POWERS or betas is None or not saved.size or _has_underflowed(saved):
+        return None
+    which, ahead = _POWERS[slot]
+    if not step + ahead:
+        return None
+    theirs, ours = abs(float(saved.flat[0])) ** (1 / (step + ahead)), betas[which]
+    return (theirs, ours) if abs(theirs - ours) > 0.01 * (1 - ours) else None
+
+
+def _has_underflowed(power: np.ndarray) -> bool:
+    return 0 <= power.flat[0] < np.finfo(np.result_type(power, np.float32)).tiny
+
+
+def _readings(betas: Betas, which: int) -> tuple[float, float]:
+    """A beta as it was typed, and in float32. Paddle's float64 kernels use one or the other."""
     if betas is None:
         raise ValueError(
             "A stock optax state lacks what Paddle's powers need: pass betas=(b1, b2)."
         )
-    return float(np.float32(betas[which]))  # As Paddle rounds it.
+    rounded = np.float32(betas[which])
+    return float(str(rounded)), float(rounded)

@@ -1,69 +1,166 @@
-"""PyTorch's nested `state_dict`, whose parameters are numbered."""
+"""The forms in which PyTorch saves an optimizer, and a whole run."""
 
+import collections
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NotRequired, TypedDict, cast
+from typing import TypedDict, cast
 
 import numpy as np
 
-from optaxx.interop._arrays import require_fit
+from optaxx._foundations import paths
+from optaxx.interop._arrays import is_sparse, require_fit, shape_of
+from optaxx.interop._theirs import Group, Names, Saved, Settings, Theirs
 
-Names = Mapping[str, str] | Mapping[int, str] | Sequence[str] | None
-
-
-class _Group(TypedDict):
-    params: list[int]
-    param_names: NotRequired[list[str]]
+_PARTS: tuple[str, ...] = ("optimizer", "scheduler", "scaler")
 
 
-class StateDict(TypedDict):
-    state: dict[int, dict[str, object]]
-    param_groups: list[_Group]
+class _StateDict(TypedDict):
+    state: dict[int | str, Settings]
+    param_groups: list[Settings]
 
 
-def as_nested(saved: Mapping[str, object] | None) -> StateDict | None:
-    """`saved`, if it has PyTorch's form."""
-    return cast(StateDict, saved) if saved is not None and "param_groups" in saved else None
+def read(saved: Saved, names: Names) -> Theirs:
+    """One `state_dict` or several, perhaps with a scheduler's and a scaler's."""
+    run = _as_run(saved)
+    if not (optimizers := _optimizers(run)):
+        return Theirs(cast(Settings, run["optimizer"]), (), *_companions(run))
+    groups = [group for x in optimizers for group in x["param_groups"]]
+    labels = iter(_labels(groups, names))
+    found = [Group([next(labels) for _ in _ids(group)], group) for group in groups]
+    every = [name for group in found for name in group.names]
+    if twice := [name for name, n in collections.Counter(every).items() if n > 1]:
+        raise ValueError(
+            f"names must pair each of their parameters with one of ours, but {twice[0]!r} comes "
+            "twice. Optimizers of different modules need names=[...]."
+        )
+    arrays, labels = {}, iter(every)
+    for x in optimizers:
+        label = {str(i): next(labels) for group in x["param_groups"] for i in _ids(group)}
+        for i, slots in x["state"].items():
+            name = label.get(str(i), i)  # JSON turns the numbers into strings.
+            arrays |= {f"{name}.{slot}": y for slot, y in slots.items() if y is not None}
+    return Theirs(arrays, found, *_companions(run))
 
 
-def parameter_names(state_dict: StateDict, names: Names) -> tuple[dict[int, str], dict[str, str]]:
-    """A name for each of its numbers, and the map from those names to our paths."""
-    groups = state_dict["param_groups"]
-    numbers = [number for group in groups for number in group["params"]]
-    if names is not None and not isinstance(names, Mapping):
-        if isinstance(names, str) or len(names) != len(numbers):
-            raise ValueError(
-                f"names must list the optimizer's {len(numbers)} parameters, got {names!r}."
+def write(new: Theirs, like: Saved, old: Theirs, weights: Settings) -> Saved:
+    """Undoes `read`. Each tensor gets the strides of its weight, as fused kernels assume."""
+    run, state = _as_run(like), collections.defaultdict(dict)
+    for key, x in new.arrays.items():
+        name, _, slot = key.rpartition(".")
+        model = old.arrays.get(key) if slot == "step" else weights.get(name, old.arrays.get(key))
+        state[name][slot] = _tensor(cast(np.ndarray, x), model)
+    groups, optimizers = iter(new.groups), []
+    for x in _optimizers(run):
+        own = [next(groups) for _ in x["param_groups"]]
+        pairs = [pair for g in own for pair in zip(_ids(g.settings), g.names, strict=True)]
+        slots = {i: state.pop(name) for i, name in pairs if name in state}
+        optimizers.append({"state": slots, "param_groups": [g.settings for g in own]})
+    given = run["optimizer"]
+    if not optimizers:
+        optimizer = new.arrays
+    else:
+        require_fit([], [f"{name}.{slot}" for name in state for slot in state[name]], [])
+        forms = given if isinstance(given, Sequence) else [given]
+        optimizers = [
+            _flattened(x) if _is_flattened(form) else x
+            for x, form in zip(optimizers, cast(list[Settings], forms), strict=True)
+        ]
+        optimizer = optimizers if isinstance(given, Sequence) else optimizers[0]
+    if run is not like:
+        return optimizer
+    parts = dict(zip(_PARTS, (optimizer, new.scheduler, new.scaler), strict=True))
+    return {key: parts[key] for key in run}
+
+
+def _as_run(saved: Saved) -> Settings:
+    if not isinstance(saved, Mapping) or "optimizer" not in saved:
+        return {"optimizer": saved}
+    if others := [key for key in saved if key not in _PARTS]:
+        raise ValueError(f"A run's parts are {paths.preview(_PARTS)}, got {paths.preview(others)}.")
+    return saved
+
+
+def _companions(run: Settings) -> list[Settings | None]:
+    for part in _PARTS[1:]:
+        if not isinstance(run.get(part), Mapping | None):
+            raise TypeError(f"{part} must be one state_dict, got {type(run[part]).__name__}.")
+    return [cast(Settings | None, run.get(part)) for part in _PARTS[1:]]
+
+
+def _optimizers(run: Settings) -> list[_StateDict]:
+    """None, if it is a flat export of ours."""
+    given = run["optimizer"]
+    out = []
+    for x in given if isinstance(given, Sequence) else [given]:
+        if not isinstance(x, Mapping):
+            raise TypeError(
+                f"An optimizer must be given as its state_dict, got {type(x).__name__}."
             )
-        names = dict(zip(numbers, names, strict=True))
-    if names and all(isinstance(key, int) for key in names):
-        return {n: str(n) for n in numbers}, {str(n): path for n, path in names.items()}
-    theirs = [name for group in groups for name in group.get("param_names", ())]
-    if len(theirs) != len(numbers):
+        if _is_flattened(x):
+            out.append(_nested(x))
+        elif "param_groups" in x:
+            out.append(cast(_StateDict, x))
+        elif x is not given:
+            raise ValueError("Each optimizer in a list must be a state_dict, with param_groups.")
+    return out
+
+
+def _ids(group: Settings) -> list[int | str]:
+    return cast(list[int | str], group["params"])
+
+
+def _labels(groups: list[Settings], names: Names) -> Sequence[str]:
+    """A name for each parameter, in order."""
+    ids = [i for group in groups for i in _ids(group)]
+    if isinstance(names, Sequence):
+        if isinstance(names, str) or len(names) != len(ids):
+            raise ValueError(
+                f"names must list the optimizer's {len(ids)} parameters, got {names!r}."
+            )
+        return names
+    if isinstance(names, Mapping) and names and all(isinstance(key, int) for key in names):
+        return [cast(Mapping[object, str], names).get(i, str(i)) for i in ids]
+    if all(isinstance(i, str) for i in ids):  # As in a distributed checkpoint.
+        return cast(list[str], ids)
+    given = [x for g in groups for x in cast(list[str], g.get("param_names", ()))]
+    if len(given) != len(ids):
         raise ValueError(
             "This PyTorch state has no parameter names. Build the optimizer from "
-            "model.named_parameters(), or pass names=[...]: our paths, in its order."
+            "model.named_parameters(), or pass names=[...], in the order of its groups."
         )
-    return dict(zip(numbers, theirs, strict=True)), cast(dict[str, str], dict(names or {}))
+    return given
 
 
-def flatten(state_dict: StateDict, numbered: dict[int, str]) -> dict[str, object]:
-    return {
-        f"{numbered[int(number)]}.{slot}": value
-        for number, slots in state_dict["state"].items()
-        for slot, value in slots.items()
-        if value is not None
-    }
+def _is_flattened(x: Settings) -> bool:
+    """As `torch.distributed.checkpoint` gives it with `flatten_optimizer_state_dict`."""
+    return any(str(key).startswith("param_groups.") for key in x)
 
 
-def nest(
-    flat: dict[str, np.ndarray], like: StateDict, numbered: dict[int, str]
-) -> dict[str, object]:
+def _nested(flat: Settings) -> _StateDict:
+    parts = collections.defaultdict(lambda: collections.defaultdict(dict))
+    for key, value in flat.items():
+        part, _, rest = key.partition(".")
+        name, _, slot = rest.rpartition(".")
+        parts[part][name][slot] = value
+    groups = [{**x, "params": [name]} for name, x in parts["param_groups"].items()]
+    return cast(_StateDict, {"state": parts["state"], "param_groups": groups})
+
+
+def _flattened(nested: Settings) -> Settings:
+    x = cast(_StateDict, nested)
+    flat = {f"state.{i}.{k}": y for i, slots in x["state"].items() for k, y in slots.items()}
+    for group in x["param_groups"]:
+        flat |= {f"param_groups.{_ids(group)[0]}.{k}": y for k, y in group.items() if k != "params"}
+    return flat
+
+
+def _tensor(x: np.ndarray, model: object) -> object:
     torch = sys.modules.get("torch")  # Whoever has a state_dict has imported it.
-    numbers = {name: number for number, name in numbered.items()}
-    require_fit([], [key for key in flat if key.rpartition(".")[0] not in numbers], [])
-    state: dict[int, dict[str, object]] = {}
-    for key, x in flat.items():
-        name, _, slot = key.rpartition(".")
-        state.setdefault(numbers[name], {})[slot] = torch.from_numpy(x) if torch else x
-    return {"state": state, "param_groups": like["param_groups"]}
+    if isinstance(model, int):  # SparseAdam's step.
+        return int(x)
+    if torch is None:
+        return x
+    tensor = torch.from_numpy(x)
+    if isinstance(model, torch.Tensor) and shape_of(model) == x.shape and not is_sparse(model):
+        return torch.empty_like(model, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return tensor

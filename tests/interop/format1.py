@@ -1,15 +1,18 @@
-"""The runs behind `format1/`: every kind of state, as format version 1 saved it.
+"""The runs behind `format1/`: states as format version 1 saved them.
 
-Later releases must open those files, so never write them again. A new format gets a folder
-of its own, from `write`.
+Later releases must open those files, so never write them again. New states get a folder
+of their own, from `write`.
 """
 
+import pickle
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from flax import serialization
 from safetensors.numpy import save_file
 
 import optaxx as ox
@@ -61,9 +64,11 @@ def resume(run):
     return {k: np.array(x) for k, x in out.items()}
 
 
-def write(folder):
-    run = advance(fresh(), slice(5))
+def write(folder, run, resumed):
+    """Saves a run in each of the four ways."""
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "orbax", run)
     save_file(ox.interop.export_state(run, None, "optaxx"), folder / "state.safetensors")
-    save_file(resume(run), folder / "resumed.safetensors")
+    (folder / "state.msgpack").write_bytes(serialization.to_bytes(run))
+    (folder / "state.pickle").write_bytes(pickle.dumps(jax.device_get(run), 4))
+    save_file(resumed, folder / "resumed.safetensors")

@@ -1,3 +1,5 @@
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -5,12 +7,13 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 from safetensors.numpy import load_file, save_file
 
 import optaxx as ox
 from optaxx.interop import export_state, import_state
 from tests import helpers as h
-from tests.interop import format1
+from tests.interop import compact, format1
 from tests.table import TABLE
 
 
@@ -62,7 +65,7 @@ def test_names_do_not_depend_on_a_chains_tuples():
     [
         ({"optaxx_format_version": np.array(2)}, "format version 2.*upgrade"),
         ({"optaxx_format_version": "one"}, "format version one"),
-        ({"optaxx_format_version": None}, 'no "optaxx" export'),
+        ({"optaxx_format_version": None}, 'not an "optaxx" export'),
         ({"Adam.count": None, "Other.x": 1}, "missing: Adam.count\n  surplus: Other.x"),
         ({"Adam.mu/bias": np.ones(4, np.float16)}, r"is float16\[4\], not float32\[4\]"),
     ],
@@ -75,14 +78,45 @@ def test_what_does_not_fit_is_refused(change, message):
         import_state({k: v for k, v in saved.items() if v is not None}, state, params, "optaxx")
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "orbax"])
-def test_format_1_still_opens_and_means_the_same(kind):
-    template = format1.fresh()
-    if kind == "orbax":
-        with ocp.StandardCheckpointer() as checkpointer:
-            saved = checkpointer.restore(format1.FOLDER / "orbax", template)
-    else:
-        saved = import_state(
-            load_file(format1.FOLDER / "state.safetensors"), template, None, "optaxx"
-        )
-    h.assert_close(format1.resume(saved), load_file(format1.FOLDER / "resumed.safetensors"))
+def test_stock_state_that_our_updates_widened_stays_wide():
+    tx, params = optax.chain(ox.clip_by_global_norm(1.0), optax.adam(0.1)), h.tree(0, jnp.bfloat16)
+    state = tx.update(params, tx.init(params), params)[1]
+    restored = import_state(
+        export_state(state, params, "optaxx"), tx.init(params), params, "optaxx"
+    )
+    chex.assert_trees_all_equal(restored, state, strict=True)
+
+
+def from_orbax(folder, template):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(folder / "orbax", template)
+
+
+def from_export(folder, template):
+    return import_state(load_file(folder / "state.safetensors"), template, None, "optaxx")
+
+
+def from_flax(folder, template):
+    return serialization.from_bytes(template, (folder / "state.msgpack").read_bytes())
+
+
+def from_pickle(folder, template):
+    return pickle.loads((folder / "state.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("fixture", [format1, compact], ids=lambda x: x.FOLDER.name)
+def test_saved_states_still_open_and_mean_the_same(fixture):
+    template = fixture.fresh()
+    readers = from_export, from_orbax, from_flax, from_pickle
+    saved, *others = (read(fixture.FOLDER, template) for read in readers)
+    for other in others:
+        assert jax.tree.structure(other) == jax.tree.structure(template)
+        chex.assert_trees_all_equal(other, saved)
+    h.assert_close(fixture.resume(saved), load_file(fixture.FOLDER / "resumed.safetensors"))
+
+
+def test_a_saved_window_of_the_deberta_recipe_goes_on():
+    params, state, end = pickle.loads((format1.FOLDER / "window.pickle").read_bytes())
+    tx = ox.recipes.deberta(9, learning_rate=0.1, fp16=True, loss_scale=1, accumulation_steps=3)
+    assert jax.tree.structure(state) == jax.tree.structure(tx.init(params))
+    h.assert_close(h.run(tx, params, h.gradients(9)[5:], state)[0], end)

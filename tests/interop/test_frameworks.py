@@ -88,6 +88,7 @@ NESTED = ox.skip_nonfinite(
     ox.lazy(ox.param_groups(ox.adam, [{"mask": "bias"}], learning_rate=rate))
 )
 STOCK = {"betas": (0.9, 0.999)}
+NO_COUNT = [(Torch, "SGD"), (Paddle, "Momentum"), (Paddle, "Adagrad")]
 PAIRS = [
     (Torch, "SGD", ox.sgd(rate, 0.9), {}),
     (Torch, "SGD", optax.sgd(rate, 0.9), {}),
@@ -98,6 +99,9 @@ PAIRS = [
     (Torch, "Adamax", ox.adamax(rate, eps_placement="gradient"), {}),
     (Torch, "Adamax", optax.adamax(rate), {"rule": "adamax"}),
     (Torch, "RAdam", ox.radam(rate), {}),
+    (Torch, "Adagrad", ox.adagrad(rate, 0, 1e-10, eps_placement="denominator"), {}),
+    (Torch, "Adagrad", optax.adagrad(rate, 0, 1e-20), {}),
+    (Paddle, "Adagrad", ox.adagrad(rate, 0, 1e-6, eps_placement="denominator"), {}),
     (Paddle, "Momentum", ox.sgd(rate, 0.9), {}),
     (Paddle, "Adam", NESTED, {}),
     (Paddle, "AdamW", ox.adam(rate, weight_decay=DECAY), {}),
@@ -121,11 +125,12 @@ def test_both_go_on_alike(side, rule, tx, options, direction):
     options = {**options, "names": other.names, "transpose": TRANSPOSE}
     if direction == "export":
         like = other.optimizer.state_dict()
-        other.load(export_state(state, params, side.convention, like=like, **options))
+        options |= {"like": like, "learning_rate": rate}
+        other.load(export_state(state, params, side.convention, **options))
     else:
         for count in range(HALF):
             other.step(count, grads[count])
-        params, step = current(other), HALF if rule in ("SGD", "Momentum") else None
+        params, step = current(other), HALF if (side, rule) in NO_COUNT else None
         saved = other.optimizer.state_dict()
         state = import_state(saved, tx.init(params), params, side.convention, step=step, **options)
     for count in range(HALF, 2 * HALF):
@@ -139,3 +144,22 @@ def test_bfloat16_tensors(package):
     saved = {"Accl___w": lib.full([2], 1.5, dtype=lib.bfloat16)}
     state = import_state(saved, ox.sgd(0.1, 0.9).init(w), w, "popart", step=1)
     h.assert_close(optax.tree.get(state, "trace")["w"], 1.5)
+
+
+@pytest.mark.parametrize("rule", ["Adam", "Lamb"])
+def test_paddles_second_optimizer_in_float64_after_many_steps(rule, x64):
+    paddle = require("paddle")
+    w = paddle.create_parameter([2], "float64")
+    for steps in (1, 21_000):
+        scheduler = paddle.optimizer.lr.InverseTimeDecay(LR, 0.1)
+        optimizer = getattr(paddle.optimizer, rule)(scheduler, parameters=[w])
+        w.sum().backward()
+        for _ in range(steps):
+            optimizer.step()
+    saved, params = optimizer.state_dict(), {w.name: jnp.ones(2)}
+    assert f"{w.name}_moment1_1" in saved
+    state = import_state(saved, ox.adam().init(params), params, "paddle")
+    assert ox.metrics(state)["step"] == 21_000
+    out = export_state(state, params, "paddle", like=saved, learning_rate=rate)
+    assert out.keys() == saved.keys()
+    assert out["LR_Scheduler"] == {"last_epoch": 21_000, "last_lr": pytest.approx(rate(21_000))}

@@ -56,6 +56,30 @@ def test_steps_that_disagree_or_are_absent():
         import_state(export_state(state, params, "torch"), state, params, "torch")
 
 
+def test_paddles_powers_show_other_betas():
+    saved = export_state(at_step(9, ox.adam(b2=0.95)), W, "paddle")
+    with pytest.warns(UserWarning, match="beta of 0.95, but ours is 0.999"):
+        import_state(saved, ADAM, W, "paddle", step=9)
+
+
+def test_state_that_a_convention_cannot_hold_is_named():
+    params, groups = h.tree(0, jnp.float16), [{"mask": "bias", "other": True}]
+    rule = ox.param_groups(lambda other=False: optax.rmsprop(0.1) if other else ox.adam(), groups)
+    state = ox.dynamic_loss_scale(ox.master_weights(ox.lookahead(rule))).init(params)
+    with pytest.warns(UserWarning, match="loss scale.*master weights.*slow weights.*ScaleByRms"):
+        saved = export_state(state, params, "torch")
+    with pytest.warns(UserWarning, match="cannot fill ScaleByRmsState"):
+        import_state(saved, state, params, "torch")
+
+
+def test_an_import_sets_every_step_count():
+    falling = optax.linear_schedule(1, 0, 100)
+    tx = optax.chain(optax.adamw(falling, weight_decay=falling), ox.add_decay(falling))
+    state = h.run(tx, W, [W] * 5)[1]
+    restored = import_state(export_state(state, W, "torch"), tx.init(W), W, "torch")
+    chex.assert_trees_all_equal(restored, state)
+
+
 def test_everything_that_does_not_fit_is_in_one_error():
     saved = {"Accl1___w": np.ones((3, 2)), "Step___w": 1, "Accl1___x": 0}
     with pytest.raises(ValueError, match="do not fit") as error:
@@ -79,6 +103,7 @@ def test_round_trips_on_every_kind_of_model(make, convention):
     )
 
 
+COMPLEX = {"w": jnp.ones(1, jnp.complex64)}
 UNNAMED = {"state": {}, "param_groups": [{"params": [0]}]}
 ROW = {"w": ox.IndexedSlices([0], np.ones((1, 3)), (2, 3))}
 
@@ -93,6 +118,9 @@ ROW = {"w": ox.IndexedSlices([0], np.ones((1, 3)), (2, 3))}
         (lambda: export_state(optax.adam(0.1).init(W), W, "paddle"), "pass betas"),
         (lambda: export_state(ox.radam().init(W), W, "popart"), "popart has no radam"),
         (lambda: export_state(optax.rmsprop(0.1).init(W), W, "torch"), "no state of"),
+        (lambda: export_state(ox.adam().init(COMPLEX), COMPLEX, "torch"), "'w' is complex"),
+        (lambda: export_state(ADAM, W, "torch", names=str.upper), "pass like= or weights="),
+        (lambda: export_state(ADAM, W, "paddle", learning_rate=0.1), "needs a like"),
         (lambda: export_state((ADAM, ADAM), W, "torch"), "Two rules"),
         (
             lambda: export_state(h.run(ox.deferred_momentum(0.1), W, [ROW])[1], W, "torch"),

@@ -1,0 +1,120 @@
+"""How another framework's parameters become ours: by name, or by a function of their arrays."""
+
+import collections
+import math
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from optaxx._foundations import masks, paths
+from optaxx._foundations.masks import Mask
+from optaxx._foundations.types import Shape, Tree
+
+Arrays: TypeAlias = dict[str, np.ndarray]
+Convert: TypeAlias = Callable[[Arrays], Tree]
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
+
+
+class Layout(Protocol):
+    """Their arrays go by name, and ours by path."""
+
+    shapes: dict[str, Shape]  # Of their parameters.
+    sources: dict[str, list[str]]  # The names that each path takes entries from.
+
+    def to_ours(self, theirs: Arrays) -> Arrays: ...
+    def to_theirs(self, ours: Arrays) -> Arrays: ...
+
+
+class Renaming:
+    """Each of their parameters is one of ours, perhaps transposed."""
+
+    def __init__(self, params: Tree, names: Mapping[str, str], transpose: Mask) -> None:
+        weights, theirs = paths.named(params), {path: name for name, path in names.items()}
+        if unknown := [path for path in theirs if path not in weights]:
+            raise ValueError(
+                f"names has {paths.preview(unknown)}, but the paths are {paths.preview(weights)}."
+            )
+        self._paths = {theirs.get(path, path): path for path in weights}
+        if len(self._paths) < len(weights) or len(theirs) < len(names):
+            raise ValueError("names must pair each of their parameters with one of ours.")
+        flags = masks.select("transpose", False if transpose is None else transpose, params)
+        pairs = zip(paths.flatten(params), flags, strict=True)
+        self._flipped = {paths.dotted(path) for (path, _), flag in pairs if flag}
+        if deep := [path for path in sorted(self._flipped) if np.ndim(weights[path]) > 2]:
+            raise ValueError(
+                f"transpose is for matrices, but selects {paths.preview(deep)}. Use layout."
+            )
+        self.sources = {path: [name] for name, path in self._paths.items()}
+        self.shapes = {
+            name: np.shape(weights[path])[:: -1 if path in self._flipped else 1]
+            for name, path in self._paths.items()
+        }
+
+    def to_ours(self, theirs: Arrays) -> Arrays:
+        return {(path := self._paths[k]): self._turned(path, x) for k, x in theirs.items()}
+
+    def to_theirs(self, ours: Arrays) -> Arrays:
+        return {self.sources[path][0]: self._turned(path, x) for path, x in ours.items()}
+
+    def _turned(self, path: str, x: np.ndarray) -> np.ndarray:
+        return x.T if path in self._flipped else x
+
+
+class Rearranging:
+    """A function rearranges their entries. Run on the entries' numbers, it shows the way back."""
+
+    def __init__(
+        self, params: Tree, convert: Convert, shapes: dict[str, Shape], rules: Mapping[str, str]
+    ) -> None:
+        """`rules` has the rule of each of our parameters that has moments."""
+        ends = np.cumsum([0, *map(math.prod, shapes.values())])
+        self.shapes, self._size = shapes, int(ends[-1])
+        self._spans = dict(zip(shapes, map(slice, ends, ends[1:]), strict=True))
+        numbers = np.arange(self._size, dtype=np.int32 if self._size < 2**31 else np.int64)
+        try:
+            converted = paths.named(convert(self._split(numbers, list(shapes))))
+        except KeyError as error:
+            raise ValueError(
+                f"layout asks for {error}, but the known parameters are "
+                f"[{paths.preview(shapes)}]. Pass weights=, with all their parameters by name."
+            ) from error
+        self._numbers = {k: np.asarray(x) for k, x in converted.items() if k in rules}
+        self.sources, weights = {}, paths.named(params)
+        uses = collections.defaultdict(lambda: np.zeros(self._size, bool))
+        counts, names = collections.defaultdict(collections.Counter), list(shapes)
+        for path, x in self._numbers.items():
+            if x.dtype.kind != "i" or not ((x >= 0) & (x < self._size)).all():
+                raise ValueError(f"layout may only move entries, but casts or computes {path!r}.")
+            if x.shape != np.shape(weights[path]):
+                raise ValueError(
+                    f"layout gives {path!r} the shape {x.shape}, but the parameter has the shape "
+                    f"{np.shape(weights[path])}."
+                )
+            taken = np.bincount(np.searchsorted(ends[1:], x.ravel(), "right"))
+            self.sources[path] = [names[i] for i in taken.nonzero()[0]]
+            counts[rules[path]].update({names[i]: taken[i] for i in taken.nonzero()[0]})
+            uses[rules[path]][x] = True
+        for rule, count in counts.items():
+            for name, used in self._split(uses[rule], list(count)).items():
+                if count[name] != used.size or not used.all():
+                    raise ValueError(
+                        f"layout must give each entry of {name!r} to exactly one weight, and all "
+                        "of those must be trained by the same rule."
+                    )
+
+    def to_ours(self, theirs: Arrays) -> Arrays:
+        flat = np.zeros(self._size, np.result_type(np.float32, *theirs.values()))
+        for name, x in theirs.items():
+            flat[self._spans[name]] = x.ravel()
+        whole = (path for path, names in self.sources.items() if theirs.keys() >= {*names})
+        return {path: flat[self._numbers[path]] for path in whole}
+
+    def to_theirs(self, ours: Arrays) -> Arrays:
+        flat = np.zeros(self._size, np.result_type(np.float32, *ours.values()))
+        for path, x in ours.items():
+            flat[self._numbers[path]] = x
+        return self._split(flat, [name for path in ours for name in self.sources[path]])
+
+    def _split(self, flat: np.ndarray, names: list[str]) -> Arrays:
+        return {name: flat[self._spans[name]].reshape(self.shapes[name]) for name in names}

@@ -1,0 +1,147 @@
+"""What belongs to a run besides its moments: the rate, the scheduler's step and the loss scale."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypeAlias, cast
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optaxx._foundations import checks, nesting
+from optaxx._foundations.states import LossScaleState, PlateauState
+from optaxx._foundations.types import T, Tree
+from optaxx.interop._arrays import placed_like
+from optaxx.interop._matching import Match
+from optaxx.interop._report import Report
+from optaxx.interop._theirs import Group, Settings, Theirs
+
+Rates: TypeAlias = optax.ScalarOrSchedule | Sequence[optax.ScalarOrSchedule] | None
+
+
+def steps_taken(opt_state: Tree) -> int:
+    """The step that the schedules have reached."""
+    traits = [nesting.traits_of(found.state) for found in nesting.find(opt_state)]
+    counting = [x for x in traits if "step" in x.metrics()]
+    counting = [x for x in counting if not x.moments] or counting
+    return int(counting[0].metrics()["step"]) if counting else 0
+
+
+def steps_of(
+    theirs: Theirs, step: int | None, report: Report, *, own_scheduler: bool
+) -> tuple[int | None, int | None]:
+    """Their optimizer's step and their scheduler's, which goes on when a step overflows.
+
+    Paddle's scheduler comes with its optimizer unasked, and may count epochs, so it is not read.
+    """
+    if theirs.scheduler is None or not own_scheduler:
+        if step is None:
+            report.say("saved has no step count, so a schedule would not resume. Pass step=.")
+        return step, step
+    reached = int(_number(_counting(theirs.scheduler), "last_epoch"))
+    if step is not None and reached < step:
+        report.say(
+            f"The scheduler is at {reached}, behind the optimizer's {step} steps. If it counts "
+            "epochs, leave it out, since our schedules count steps."
+        )
+    return reached if step is None else step, reached
+
+
+def with_rates(new: Theirs, found: Match, opt_state: Tree, rates: Rates, report: Report) -> Theirs:
+    """Their groups and their scheduler, set for the next step."""
+    step, scheduler = steps_taken(opt_state), new.scheduler
+    plateaus = nesting.find(opt_state, PlateauState)
+    scale = float(plateaus[0].state.scale) if plateaus else 1.0
+    if rates is None:
+        if scheduler is not None or any(_may_be_stale(x, found, scale) for x in new.groups):
+            report.say(
+                "The export keeps the learning rate of like, since a state does not say what the "
+                "next rate is. Pass learning_rate=, with your rate or schedule."
+            )
+        return new
+    if not new.groups and scheduler is None:
+        raise ValueError(
+            "learning_rate needs a like that holds a rate: with groups or a scheduler."
+        )
+    values = [
+        scale * float(checks.schedule("learning_rate", x)(jnp.int32(step)))
+        for x in _each(rates, new.groups)
+    ]
+    groups = [
+        Group(g.names, {**g.settings, "lr": x}) for g, x in zip(new.groups, values, strict=False)
+    ]
+    if scheduler is not None:
+        if "_schedulers" in _counting(scheduler):
+            raise ValueError("A scheduler made of others cannot be set. Leave it out, and step it.")
+        own = {"_step_count": step + 1, "_last_lr": values, "last_lr": values[0]}
+        scheduler = {k: own.get(k, x) for k, x in scheduler.items()} | {"last_epoch": step}
+    return dataclasses.replace(new, groups=groups, scheduler=scheduler)
+
+
+def with_scaler(new: Theirs, opt_state: Tree, report: Report) -> Theirs:
+    """Their `GradScaler`, with our loss scale. One that is disabled has an empty state."""
+    if not new.scaler:
+        return new
+    for state, _ in nesting.find(opt_state, LossScaleState):
+        own = {"scale": float(state.loss_scale), "_growth_tracker": int(state.good_steps)}
+        # It grows only when the two are equal.
+        last = int(_number(new.scaler, "growth_interval")) - 1
+        own["_growth_tracker"] = min(own["_growth_tracker"], last)
+        return dataclasses.replace(new, scaler={**new.scaler, **own})
+    report.say("opt_state has no dynamic loss scale, so the scaler of like stays as it is.")
+    return new
+
+
+def with_loss_scale(opt_state: T, scaler: Settings | None, report: Report) -> T:
+    """Undoes `with_scaler`."""
+    if not scaler:
+        return opt_state
+    if not nesting.find(opt_state, LossScaleState):
+        report.say("opt_state has no dynamic loss scale, so the saved scaler is left out.")
+
+    def fill(state: LossScaleState) -> LossScaleState:
+        scale, good = (np.asarray(_number(scaler, key)) for key in ("scale", "_growth_tracker"))
+        return state._replace(
+            loss_scale=placed_like(scale, state.loss_scale),
+            good_steps=placed_like(good, state.good_steps),
+        )
+
+    return nesting.rewrite(opt_state, LossScaleState, fill)
+
+
+def _may_be_stale(group: Group, found: Match, scale: float) -> bool:
+    """Whether a scheduler drives the group's rate, or our last step took another."""
+    if "initial_lr" in group.settings:
+        return True
+    names = set(group.names)
+    ours = [x.moments.rate for x in found.entries.values() if x.name in names]
+    known = [scale * rate for rate in ours if rate is not None]
+    return "lr" in group.settings and not np.allclose(known, _number(group.settings, "lr"), 1e-6, 0)
+
+
+def _each(rates: Rates, groups: Sequence[Group]) -> Sequence[optax.ScalarOrSchedule]:
+    count = max(len(groups), 1)
+    if isinstance(rates, Sequence):
+        if len(rates) != count:
+            raise ValueError(
+                f"learning_rate has {len(rates)} entries, but like has {count} groups."
+            )
+        return rates
+    firsts = {
+        _number(g.settings, "initial_lr" if "initial_lr" in g.settings else "lr") for g in groups
+    }
+    if len(firsts) > 1:
+        raise ValueError("Their groups have different rates. Give learning_rate one for each.")
+    return [cast(optax.ScalarOrSchedule, rates)] * count
+
+
+def _counting(scheduler: Settings) -> Settings:
+    if "best" in scheduler:
+        raise ValueError("A scheduler that waits for a plateau counts no steps. Leave it out.")
+    return scheduler
+
+
+def _number(settings: Settings, key: str) -> float:
+    if key not in settings:
+        raise ValueError(f"Expected {key!r} beside {', '.join(map(repr, settings))}.")
+    return float(cast(float, settings[key]))

@@ -1,0 +1,29 @@
+"""Another framework's saved run, in one form whatever form it came in."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+Settings: TypeAlias = Mapping[str, object]
+Saved: TypeAlias = Settings | Sequence[Settings]
+Names: TypeAlias = (
+    Mapping[str, str] | Mapping[int, str] | Sequence[str] | Callable[[str], str] | None
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Some of their parameters, by name, and settings such as `lr` and `betas`."""
+
+    names: list[str]
+    settings: Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Theirs:
+    """Their optimizer's state, and whatever came with it."""
+
+    arrays: Settings  # By the keys of `_conventions`.
+    groups: Sequence[Group] = ()
+    scheduler: Settings | None = None
+    scaler: Settings | None = None
