@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+TESTS ?= not slow and not exhaustive
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --dist worksteal
 
@@ -23,8 +24,8 @@ demo: $(VENV)/.has-plot
 
 # Twice, because JAX fixes its number of devices when it starts.
 test: setup
-	$(PYTEST) --ignore tests/devices --ignore tests/test_accelerators.py $(ARGS)
-	JAX_NUM_CPU_DEVICES=8 $(PYTEST) tests/devices $(ARGS)
+	$(PYTEST) -m '$(TESTS)' --ignore tests/devices --ignore tests/test_accelerators.py $(ARGS)
+	JAX_NUM_CPU_DEVICES=8 $(PYTEST) -m '$(TESTS)' tests/devices $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """Settings for the tests and the doctests."""
 
+import collections
+import gc
 import os
 
 import jax
@@ -11,8 +13,18 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import optaxx
 
-# Tests spend their time compiling. This spares LLVM's passes, and none of XLA's own.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+# Tests spend their time compiling. These flags spare work in making machine code, and leave XLA's
+# optimised program as it is. The last one does not, so `helpers.compiled` turns it back on.
+_FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
+]
+_USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, _USERS_FLAGS])
+gc.set_threshold(100_000, 50, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile(
     "seeded",
@@ -24,6 +36,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `in_turn("x")`, each case takes one value of `x`. The others are `exhaustive`."""
+    tests = collections.defaultdict(lambda: collections.defaultdict(list))
+    for item in items:
+        if marker := item.get_closest_marker("in_turn"):
+            others = tuple(id(x) for k, x in item.callspec.params.items() if k not in marker.args)
+            tests[item.function][others].append(item)
+    for cases in tests.values():
+        for turn, variants in enumerate(cases.values()):
+            del variants[turn % len(variants)]
+            for item in variants:
+                item.add_marker("exhaustive")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,4 +77,4 @@ def x64():
 @pytest.fixture
 def full_speed(monkeypatch):
     """Lets a child process that does real training optimise its code."""
-    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].partition(" ")[2])
+    monkeypatch.setenv("XLA_FLAGS", " ".join([*_FLAGS[1:], _USERS_FLAGS]))

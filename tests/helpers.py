@@ -79,7 +79,8 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
 
 
 def compiled(fn, *args, donate=(0, 1)):
-    return jax.jit(fn, donate_argnums=donate).lower(*args).compile()
+    options = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+    return jax.jit(fn, donate_argnums=donate).lower(*args).compile(options)
 
 
 @contextlib.contextmanager

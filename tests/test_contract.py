@@ -13,8 +13,6 @@ import optaxx as ox
 from tests import helpers as h
 from tests.table import TABLE
 
-pytestmark = pytest.mark.core
-
 
 @pytest.fixture(params=TABLE)
 def entry(request):
@@ -41,6 +39,7 @@ def test_converges_under_jit_and_scan(tx):
     assert after < 0.1 * before
 
 
+@pytest.mark.core
 def test_compiles_once_takes_unknown_keywords_and_can_be_donated(tx):
     chex.clear_trace_counter()
 
@@ -58,6 +57,7 @@ def test_compiles_once_takes_unknown_keywords_and_can_be_donated(tx):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64])
+@pytest.mark.in_turn("dtype")
 def test_keeps_its_state_type_and_gives_wide_updates(tx, dtype, x64):
     params, grads = h.tree(0, dtype), h.tree(1, dtype)
     state = tx.init(params)
@@ -69,6 +69,7 @@ def test_keeps_its_state_type_and_gives_wide_updates(tx, dtype, x64):
         assert np.isfinite(leaf).all()
 
 
+@pytest.mark.slow
 def test_takes_a_schedule_and_agrees_with_itself_when_injected(entry, tx):
     def schedule(count):
         return jnp.asarray(entry.rate)
@@ -79,6 +80,7 @@ def test_takes_a_schedule_and_agrees_with_itself_when_injected(entry, tx):
         h.assert_close(h.run(other, h.tree(), h.gradients(7))[0], expected, 1e-5, 1e-5)
 
 
+@pytest.mark.slow
 def test_accumulates_under_multisteps(tx):
     grads = h.gradients(1)
     (halfway, _), (end, _) = h.history(optax.MultiSteps(tx, 2), h.tree(), grads * 2)
@@ -105,6 +107,7 @@ def test_initialises_from_shapes(entry, tx):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.in_turn("axis")
 def test_a_sparse_gradient_means_its_dense_form(entry, tx, axis):
     grads, start = (h.sparse_gradients(4, axis), ox.apply_pruning(h.tree(), tx.init(h.tree())))
     (sparse, _), (dense, _) = (ox.catch_up(*h.run(tx, start, g)) for g in (grads, h.densify(grads)))
@@ -113,6 +116,7 @@ def test_a_sparse_gradient_means_its_dense_form(entry, tx, axis):
     h.assert_close(sparse, dense)
 
 
+@pytest.mark.core
 def test_a_skipped_step_leaves_no_trace(entry, tx):
     params = h.tree()
     if entry.outermost:
@@ -129,6 +133,7 @@ def test_a_skipped_step_leaves_no_trace(entry, tx):
     chex.assert_trees_all_equal((p1, inner(s1)), (p2, inner(s2)))
 
 
+@pytest.mark.slow
 def test_no_note_is_left_on_the_state(entry, tx):
     params = h.tree()
     if not entry.outermost and "stuck_steps" not in ox.metrics(tx.init(params)):
@@ -166,6 +171,7 @@ def test_a_gradient_of_none_leaves_that_weights_state_alone(tx):
         assert old.shape != h.SHAPES["kernel"] or (old == new).all()
 
 
+@pytest.mark.slow
 def test_an_infinite_weight_stays_so(tx):
     params, grads = h.tree(0, jnp.bfloat16), h.sparse_gradients(7)
     params["kernel"] = params["kernel"].at[0, 0].set(-jnp.inf)
@@ -177,6 +183,7 @@ def test_an_infinite_weight_stays_so(tx):
     assert not any(jnp.isnan(x).any() for x in jax.tree.leaves(state))
 
 
+@pytest.mark.slow
 def test_derivatives_through_an_update(entry, tx, x64):
     params, grads, towards = (h.tree(seed, np.float64) for seed in range(3))
 
@@ -197,6 +204,7 @@ def test_derivatives_through_an_update(entry, tx, x64):
         h.assert_close(slope(grads, 0.0), (moved(grads, 1e-4) - moved(grads, -1e-4)) / 2e-4, 1e-3)
 
 
+@pytest.mark.slow
 def test_eager_steps_compile_only_at_first(tx):
     params, grads = h.tree(), h.sparse_gradients(1)[0]
     state = tx.update(grads, tx.init(params), params)[1]

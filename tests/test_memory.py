@@ -46,6 +46,7 @@ def share(tx, shapes, grad_dtype, dtype=jnp.float32):
         (ox.lamb(weight_decay=0.01), jnp.float32, 0.5),
     ],
 )
+@pytest.mark.in_turn("tree")
 def test_dense_steps(tx, dtype, limit, tree):
     assert share(tx, TREES[tree], dtype) < limit
 

@@ -12,6 +12,7 @@ import pytest
 import optaxx as ox
 from tests import helpers as h
 
+pytestmark = pytest.mark.slow
 MESH = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
 WRAPPERS = {  # In the documented order, from the outside in.
     "train_only": lambda tx: ox.train_only(tx, "bias|kernel|table"),
@@ -98,7 +99,9 @@ def test_the_documented_order_is_right(names, rule):
     assert compare(names, rule)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (1, 2))]
+)
 def test_any_other_order_is_right_or_raises(seed):
     rng = random.Random(seed)
     drawn = [draw(rng, rng.randint(1, 3)) for _ in range(26)]

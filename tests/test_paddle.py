@@ -12,7 +12,7 @@ ADAMAX = h.cases("paddle_adamax")
 OTHERS = h.cases("paddle_sgd_adam_lamb")
 SPARSE = h.cases("paddle_sparse_momentum")
 SPECIAL = {"per_param", "groups", "groups_global_norm", "missing_grad"}
-pytestmark = [pytest.mark.core, pytest.mark.usefixtures("x64")]
+pytestmark = pytest.mark.usefixtures("x64")
 dtypes = pytest.mark.parametrize("dtype", ["float64", "float32"])
 
 

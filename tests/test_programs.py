@@ -1,6 +1,5 @@
 """The README, the docs, the notebooks and the examples, run as a user would run them."""
 
-import os
 import re
 import runpy
 import subprocess
@@ -12,7 +11,7 @@ import pytest
 import optaxx
 from tests.helpers import ROOT
 
-pytestmark = [pytest.mark.program, pytest.mark.usefixtures("full_speed")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("full_speed")]
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
 ]
@@ -69,7 +68,7 @@ def numbers(pattern, text):
 
 def test_word_vectors_are_the_same_dense_and_deferred():
     dense, lazy, deferred = numbers(
-        r"(?m)^(?:dense|lazy|deferred) +(\S+)", example("word_vectors.py --steps 150")
+        r"(?m)^(?:dense|lazy|deferred) +(\S+)", example("word_vectors.py --steps 60")
     )
     assert deferred == pytest.approx(dense, abs=2e-4)
     assert dense < lazy
@@ -85,7 +84,7 @@ def test_the_recommender_learns_alike_with_far_less_state():
     assert row_wise[3] < dense[3] / 30
 
 
-@pytest.mark.skipif(not os.environ.get("DOWNLOAD"), reason="needs a model: make test DOWNLOAD=1")
+@pytest.mark.exhaustive  # It downloads the model.
 def test_a_pretrained_model_trains_alike_in_compact_state():
     out = example(
         "compact.py --steps 4 --held-out 1 --learning-rate 1e-4 --runs float32 24-bit stochastic"

@@ -76,7 +76,7 @@ def test_the_plateau_multiplies_a_schedule_lasts_and_does_not_recompile(mode, be
     h.assert_close(steps, [1, 2 * 0.5, 3 * 0.5, 4 * 0.25, 5 * 0.2])
 
 
-def test_a_report_needs_its_link():
+def test_a_report_needs_its_plateau():
     with pytest.raises(ValueError, match="has 0"):
         ox.scale_on_plateau().report(ox.adam().init(1.0), 1.0)
 

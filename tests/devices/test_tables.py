@@ -94,6 +94,7 @@ def test_no_skew_changes_the_result(name, mesh):
     ],
     ids=str,
 )
+@pytest.mark.in_turn("mesh")
 def test_nor_does_any_layout(table, ids, name, mesh):
     with jax.set_mesh(mesh):
         assert_equals_one_device(CHAINS[name], mesh, table, ids)

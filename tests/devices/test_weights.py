@@ -14,7 +14,6 @@ import optaxx as ox
 from tests import helpers as h
 from tests.table import TABLE, with_small_int8
 
-pytestmark = pytest.mark.core
 SPECS = {"bias": P(), "kernel": P("data", "model"), "table": P("data", None)}
 STACK = ox.dynamic_loss_scale(ox.master_weights(ox.lookahead(ox.lamb(0.1), period=2)), init_scale=1)
 
@@ -37,6 +36,7 @@ def assert_same_shardings(actual, expected):
 
 
 @pytest.mark.parametrize("name", TABLE)
+@pytest.mark.in_turn("mesh")
 def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
     tx, grads = TABLE[name].make(0.1), sparse_gradients(3)
     expected, _ = ox.catch_up(*h.run(tx, h.tree(), grads))
@@ -64,6 +64,7 @@ def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
     [dict.fromkeys(SPECS, P()), {"bias": P(), "kernel": P(None, "model"), "table": P("model")}],
 )
 @pytest.mark.parametrize("jit_init", [False, True])
+@pytest.mark.in_turn("mesh")
 def test_shard_state(mesh, specs, jit_init):
     def with_odd(tree):
         return {**tree, "odd": jnp.ones((7, 3), jnp.float16)}
@@ -87,6 +88,7 @@ def test_shard_state(mesh, specs, jit_init):
 @pytest.mark.parametrize(
     "wrap", [lambda tx: ox.master_weights(tx, bits=24), ox.stochastic_rounding]
 )
+@pytest.mark.in_turn("mesh")
 def test_compact_state_is_split_and_rounds_as_on_one_device(mesh, wrap):
     inner = ox.skip_nonfinite(wrap(ox.lazy(with_small_int8(ox.adam(0.01, state_dtype="int8")))))
     whole, grads = h.tree(0, jnp.bfloat16), sparse_gradients(3)
@@ -131,6 +133,7 @@ def test_shard_state_with_a_lazy_table_and_a_checkpoint(mesh):
 @pytest.mark.parametrize(
     "tx", [ox.dynamic_loss_scale(ox.lazy(ox.adam())), ox.deferred_momentum(0.1)]
 )
+@pytest.mark.core
 def test_a_row_sharded_table_is_never_gathered(mesh, tx):
     def step(params, state, ids):
         def loss(p):
@@ -144,7 +147,7 @@ def test_a_row_sharded_table_is_never_gathered(mesh, tx):
     with jax.set_mesh(mesh):
         params = place(whole, mesh)
         args = params, tx.init(params), jax.device_put(ids, P("data"))
-        compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*args).compile()
+        compiled = h.compiled(step, *args)
         end, _ = compiled(*args)
     assert "f32[10000,16]" in compiled.as_text()
     assert not re.search(r"\[40000[,\]]", compiled.as_text())

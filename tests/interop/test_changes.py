@@ -46,6 +46,7 @@ def test_with_no_change_it_is_the_strict_import():
         ox.deferred_adam(1.0),
     ],
 )
+@pytest.mark.in_turn("size")
 def test_new_leaves_and_rows_step_no_more_than_the_rate(tx, size):
     def train(params, state, grads, steps):
         def step(carry, _):
@@ -57,7 +58,7 @@ def test_new_leaves_and_rows_step_no_more_than_the_rate(tx, size):
     old, params = h.tree(), h.tree(0, shapes=GROWN)
     (_, state), _ = train(old, tx.init(old), old, 3000)
     saved = export_state(state, old, "optaxx")
-    with pytest.warns(UserWarning, match=r"(?s)afresh: '[^ ]*mu/new.*from 16 to 20"):
+    with pytest.warns(UserWarning, match=r"(?s)afresh: [^\n]*'new' in .*from 16 to 20"):
         resumed = import_state(saved, tx.init(params), params, "optaxx", strict=False)
     table = jnp.concatenate([old["table"], size * params["table"][16:]])
     grads = old | {
@@ -94,7 +95,7 @@ def test_stock_adam_starts_new_leaves_from_a_typical_moment():
 def test_leaves_are_removed_unfrozen_and_regrouped():
     groups = ox.param_groups(ox.adam, [{"mask": "kernel|bias", "b1": 0.8}])
     params = h.tree(0, shapes={"bias": (4,), "kernel": (8, 4)})
-    message = r"dropped: 'Adam.mu/table'.*afresh: 'group0/Adam.mu/bias'"
+    message = r"dropped: 'table' in Adam.mu, Adam.nu\n.*afresh: 'bias' in group0/Adam.mu"
     old, new = resume(ox.train_only(ox.adam(), "kernel|table"), groups, params, message)
     saved = export_state(new, params, "optaxx")
     np.testing.assert_array_equal(
@@ -125,7 +126,7 @@ def test_another_state_dtype_and_more_columns(before, after):
 def test_wrappers_are_added_and_dropped_with_another_precision():
     old = ox.dynamic_loss_scale(ox.master_weights(ox.adam(0.1)), init_scale=1)
     new = ox.skip_nonfinite(ox.accumulate(ox.stochastic_rounding(ox.adam(0.1)), 2))
-    params, message = h.tree(0, jnp.bfloat16), "dropped: 'LossScale.*Master.*afresh: 'Accumulate"
+    params, message = h.tree(0, jnp.bfloat16), "dropped: LossScale.*Master.*afresh: Accumulate"
     before, after = resume(old, new, params, message, h.tree(0, jnp.float16))
     chex.assert_trees_all_equal(*(optax.tree.get(x, "AdamState") for x in (before, after)))
     assert ox.metrics(h.run(new, params, h.gradients(2), after)[1])["step"] == 4

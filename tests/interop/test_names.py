@@ -136,7 +136,7 @@ ROW = {"w": ox.IndexedSlices([0], np.ones((1, 3)), (2, 3))}
             lambda: import_state(
                 {**export_state(ADAM, W, "popart"), "Step___w": 0.9}, ADAM, W, "popart"
             ),
-            "no whole number",
+            "not a whole number",
         ),
         (
             lambda: import_state(

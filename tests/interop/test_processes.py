@@ -14,7 +14,7 @@ import optaxx as ox
 from tests import helpers as h
 from tests.interop import runs
 
-pytestmark = pytest.mark.program
+pytestmark = pytest.mark.slow
 
 
 def run_together(*commands):

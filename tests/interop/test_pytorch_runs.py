@@ -250,7 +250,7 @@ def test_our_export_as_pytorchs_safetensors_reader_loads_it(tmp_path):
 
 def test_a_changed_model():
     saved, params = trained()[1].state_dict(), {"weight": jnp.ones((4, 3)), "new": jnp.ones(1)}
-    with pytest.warns(UserWarning, match=r"(?s)dropped: 'bias.*afresh: 'new.*from 2 to 4"):
+    with pytest.warns(UserWarning, match=r"(?s)dropped: bias.*afresh: new.*from 2 to 4"):
         state = import_state(saved, ox.adam().init(params), params, "torch", strict=False)
     h.assert_close(optax.tree.get(state, "mu")["weight"][:, 0], np.array([0.1, 0.1, 0, 0]))
 

@@ -8,7 +8,6 @@ import pytest
 import optaxx as ox
 from tests import helpers as h
 
-pytestmark = pytest.mark.core
 THEIRS = {"initial_accumulator_value": 0.0, "eps": 0.1, "eps_placement": "denominator"}
 
 

@@ -37,6 +37,7 @@ def dense(rate, nesterov=False, l2=0.0):
 
 
 @pytest.mark.parametrize(("nesterov", "l2"), [(False, 0.0), (True, 1e-2), (False, 1e-6)])
+@pytest.mark.slow
 def test_equals_dense_momentum_over_three_turns_of_the_ring(nesterov, l2, x64):
     def rate(count):
         return 0.002 * (1.5 + jnp.sin(count / 100))
@@ -123,7 +124,7 @@ DEFERRED = ox.deferred_momentum(0.1)
     ("tx", "indices", "message"),
     [
         (DEFERRED, {"tabel": [0]}, "indices names 'tabel'"),
-        (optax.chain(DEFERRED, optax.scale(0.5)), None, "a later link"),
+        (optax.chain(DEFERRED, optax.scale(0.5)), None, "a later transformation"),
         (optax.conditionally_mask(DEFERRED, lambda n: n > 0), None, "ConditionallyMaskState"),
         (optax.chain(ox.scale_by_trust_ratio(), DEFERRED), None, "trust ratio"),
     ],

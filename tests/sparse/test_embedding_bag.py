@@ -6,8 +6,6 @@ import pytest
 import optaxx as ox
 from tests import helpers as h
 
-pytestmark = pytest.mark.core
-
 TABLE = h.tree()["table"]
 IDS = np.array([[1, 5, 1], [0, -1, 99], [-1, -1, 16], [15, 2, 3]])
 REAL = (IDS >= 0) & (len(TABLE) > IDS)

@@ -69,6 +69,7 @@ LOOKUPS = {
 
 @pytest.mark.parametrize("shape", [(7, 5), (3, 4, 2)])
 @pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.in_turn("shape")
 def test_equals_jax_grad(name, shape):
     params = h.tree(0, shapes={"table": shape, "other_table": shape, "scale": ()})
 

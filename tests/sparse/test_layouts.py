@@ -12,7 +12,6 @@ from optaxx._foundations.paths import named
 from tests import helpers as h
 from tests import models
 
-pytestmark = pytest.mark.core
 IDS = jnp.array([[1, 5], [1, -2], [99, 0]])
 
 
@@ -70,7 +69,7 @@ def test_a_jax_that_converts_bfloat16_tables_gets_one_warning():
         for rows in (100_000, 200_000):
             w = jax.ShapeDtypeStruct((rows, 64), "bfloat16")
             g = optaxx.IndexedSlices([1], [[1.0] * 64], w.shape)
-            program = jax.jit(step, donate_argnums=0).lower(w, g).compile()
+            program = h.compiled(step, w, g, donate=0)
         print(program.memory_analysis().temp_size_in_bytes > 1e6)
     """
     done = subprocess.run(

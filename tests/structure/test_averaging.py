@@ -27,6 +27,7 @@ def exact(start, steps, decay):
 
 @pytest.mark.parametrize("decay", [0.0, 0.9, 1.0, warming])
 @pytest.mark.parametrize("form", ["rows", "columns", "mixed"])
+@pytest.mark.in_turn("form")
 def test_equals_the_plain_average(decay, form):
     grads = h.sparse_gradients(9, axis=int(form == "columns"))
     grads = [h.densify(g) if form == "mixed" and i % 4 == 2 else g for i, g in enumerate(grads)]
