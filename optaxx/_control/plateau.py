@@ -44,7 +44,7 @@ def scale_on_plateau(
     ```
 
     So, as in pytorch_translate, it shrinks again at every further bad evaluation. With
-    `may_shrink=False` a report only counts. Unlike `optax.contrib.reduce_on_plateau`, it
+    `may_shrink=False` a report leaves the scale alone. Unlike `optax.contrib.reduce_on_plateau`, it
     needs nothing on ordinary steps, and takes values of either sign.
 
     Args:
@@ -53,9 +53,12 @@ def scale_on_plateau(
         mode: `"min"` if lower values are better, else `"max"`.
         min_scale: The floor.
 
+    Returns:
+        A gradient transformation that also has `report`.
+
     Raises:
         ValueError: If an argument is out of range, or `report` gets a state that does not
-            hold exactly one such link.
+            hold exactly one `scale_on_plateau`.
 
     Examples:
         >>> plateau = scale_on_plateau(patience=1, factor=0.5)
@@ -81,8 +84,8 @@ def scale_on_plateau(
 
     def report(opt_state: T, value: ArrayLike, *, may_shrink: ArrayLike = True) -> T:
         nesting.check_order(opt_state)
-        if (links := len(nesting.find(opt_state, PlateauState))) != 1:
-            raise ValueError(f"opt_state must hold one scale_on_plateau, but has {links}.")
+        if (found := len(nesting.find(opt_state, PlateauState))) != 1:
+            raise ValueError(f"opt_state must hold one scale_on_plateau, but has {found}.")
 
         def advance(state: PlateauState) -> PlateauState:
             now = progress.record(state.progress, "value", value, mode)

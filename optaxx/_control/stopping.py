@@ -81,7 +81,7 @@ class EarlyStopping:
         loss: ArrayLike | None = None,
         score: ArrayLike | None = None,
     ) -> StoppingState:
-        """Takes in whichever of the three is new. It works under `jit`.
+        """Records a new loss, score or time, and returns the new state. It works under `jit`.
 
         `is_best` is true only for a value given in this call. The reason is decided afresh,
         so a stopped run can resume under wider limits.

@@ -5,7 +5,7 @@ from optaxx._foundations.traits import Ban, Does
 _OUTERMOST = " Put it outermost, as in dynamic_loss_scale(optax.chain(...))."
 _CHECK_OUTERMOST = " Put skip_nonfinite outermost, as in skip_nonfinite(optax.chain(...))."
 _LAST = (
-    ", which the deferred steps would bypass. Make it the last link, and use param_groups to "
+    ", which the deferred steps would bypass. Put it last in its chain, and use param_groups to "
     "give other leaves another optimizer."
 )
 
@@ -25,7 +25,7 @@ LOSS_SCALE = (
     Ban(
         "before",
         None,
-        "The loss scale follows a link that would see scaled gradients." + _OUTERMOST,
+        "The loss scale follows a transformation that would see scaled gradients." + _OUTERMOST,
     ),
 )
 
@@ -34,7 +34,8 @@ DYNAMIC_LOSS_SCALE = (
     Ban(
         "after",
         None,
-        "The loss scale is followed by a link that would act on skipped steps." + _OUTERMOST,
+        "The loss scale is followed by a transformation that would act on skipped steps."
+        + _OUTERMOST,
     ),
     Ban(
         "around",
@@ -101,7 +102,7 @@ LEAF_NORMS = (
     Ban("around", Does.SKIPS, "track_leaf_norms would not see skipped steps. Put it outside {}."),
 )
 
-PRUNE = (Ban("after", None, "prune is followed by another link. Put that link inside it."),)
+PRUNE = (Ban("after", None, "prune is followed by another transformation. Put that inside prune."),)
 
 LAZY = (
     Ban(
@@ -147,7 +148,7 @@ def deferred(name: str) -> tuple[Ban, ...]:
             Does.CHANGES_UPDATES | Does.UNKNOWN,
             f"The updates of {name} pass through {{}}" + _LAST,
         ),
-        Ban("after", None, f"The updates of {name} pass through a later link" + _LAST),
+        Ban("after", None, f"The updates of {name} pass through a later transformation" + _LAST),
         Ban("before", Does.READS_ALL_ROWS, f"A trust ratio before {name} would read stale rows."),
     )
 

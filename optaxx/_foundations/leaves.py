@@ -87,8 +87,8 @@ class Leaves:
         for i, (x, y) in enumerate(zip(self, found, strict=True)):
             if not is_float(y):
                 raise ValueError(
-                    f"{self.names[i]!r} has a gradient, but is no floating-point "
-                    "parameter of those that the optimizer was given."
+                    f"{self.names[i]!r} has a gradient, but is not a floating-point "
+                    "parameter that the optimizer was given."
                 )
             if by_row and shape_of(x)[:1] != shape_of(y):
                 raise ValueError(

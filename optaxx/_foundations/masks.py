@@ -22,7 +22,7 @@ def check(name: str, mask: Mask) -> Mask:
     try:
         return re.compile(mask) if isinstance(mask, str) else mask
     except re.error as error:
-        raise ValueError(f"{name}={mask!r} is no regular expression: {error}.") from None
+        raise ValueError(f"{name}={mask!r} is not a valid regular expression: {error}.") from None
 
 
 def select(name: str, mask: Mask, tree: Tree) -> list[bool]:

@@ -10,11 +10,11 @@ from optaxx._foundations.types import Tree
 
 
 def metrics(opt_state: Tree) -> dict[str, jax.Array]:
-    """The scalars worth logging, of those that the chain has. It works under `jit`.
+    """The optimizer's scalars that are worth logging. It works under `jit`.
 
     | Key | Meaning |
     |---|---|
-    | `step` | Steps applied, so not skipped ones |
+    | `step` | The number of steps applied, not counting skipped ones |
     | `learning_rate` | The rate of the last applied step, times `plateau_scale` |
     | `plateau_scale` | The scale of `scale_on_plateau` |
     | `sparsity` | The pruned share of the leaves that `prune` covers |
@@ -22,18 +22,22 @@ def metrics(opt_state: Tree) -> dict[str, jax.Array]:
     | `microbatches` | How many `accumulate` has in its window so far |
     | `loss_scale` | The scale for the next step |
     | `skipped` | Whether the last step was skipped |
-    | `skipped_steps` | How many have been |
+    | `skipped_steps` | The number of steps skipped for an overflow |
     | `spike` | Whether `skip_spikes` skipped the last step |
-    | `skipped_spikes` | How many it has |
+    | `skipped_spikes` | The number of steps that it has skipped |
     | `stuck_steps` | Overflows in a row at `min_scale`: the run has diverged |
     | `stale_rows` | Gradient rows so far that missed their `catch_up`; it should stay 0 |
     | `steps_behind` | Steps since a full `catch_up`; read the weights only at 0 |
 
-    Where several links have one, the outermost or first gives it. With accumulation, `grad_norm`
-    is the norm that our `clip_by_global_norm` saw, or without one, that of the last microbatch.
+    Where several transformations report the same key, it is the outermost or first one's. With
+    accumulation, `grad_norm` is the norm that our `clip_by_global_norm` saw. Without a clip, it is
+    the norm of the last microbatch.
 
     Args:
         opt_state: The state of the whole optimizer.
+
+    Returns:
+        A dictionary of scalars, with those keys that apply.
 
     Examples:
         >>> print(*metrics(optaxx.skip_nonfinite(optaxx.adam()).init(jnp.ones(1))))
@@ -62,6 +66,9 @@ def trust_ratios(opt_state: Tree) -> dict[str, jax.Array]:
 
     Args:
         opt_state: The state of a chain with `lamb` or `scale_by_trust_ratio` in it.
+
+    Returns:
+        A dictionary of scalars. A stacked leaf has one ratio for each layer.
 
     Raises:
         ValueError: If it has neither.

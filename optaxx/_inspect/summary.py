@@ -39,6 +39,9 @@ def summary(
         params: The parameters.
         sparse: A mask of the leaves whose gradients will be `IndexedSlices`.
 
+    Returns:
+        The table, as text.
+
     Examples:
         >>> params = {"bias": jnp.ones(8), "table": jnp.ones((1000, 8))}
         >>> tx = optaxx.lazy(optaxx.adam(weight_decay=0.1, mask="table"))

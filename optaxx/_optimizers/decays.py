@@ -13,7 +13,7 @@ def decays(
     l1_decay: optax.ScalarOrSchedule,
     mask: Mask,
 ) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
-    """The links before and after a rule. Zero or not, so states keep one shape."""
+    """The decay before a rule and after it. Both are there even if zero, so the state is too."""
     for name, x in (("weight_decay", weight_decay), ("l2_decay", l2_decay), ("l1_decay", l1_decay)):
         checks.schedule(name, x)
     return add_decay(l2_decay, l1_decay, mask=mask), add_decay(weight_decay, mask=mask)

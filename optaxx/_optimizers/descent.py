@@ -87,8 +87,8 @@ def sparse_momentum(
     v = momentum*v + G
     ```
 
-    Only the gradient is sparse: idle rows coast and decay, at the cost of a pass over the
-    table. Inside `lazy` they stand still instead.
+    Only the gradient is sparse. Rows outside the batch keep moving under their momentum, and decay,
+    so each step reads and writes the whole table. Inside `lazy` they stand still instead.
 
     Args:
         learning_rate: A rate or a schedule.

@@ -28,7 +28,7 @@ def dynamic_loss_scale(
     """Unscales gradients, skips overflows and adapts the scale (Micikevicius et al., 2018).
 
     Differentiate `scale_loss(loss, opt_state)`, and put this outermost, with every other
-    link in `inner`.
+    transformation in `inner`.
 
     ```
     on overflow:                        skip; scale = max(scale*backoff_factor, min_scale)
@@ -46,6 +46,9 @@ def dynamic_loss_scale(
         backoff_factor: In (0, 1].
         min_scale: The floor.
         max_scale: The ceiling.
+
+    Returns:
+        A gradient transformation.
 
     Raises:
         ValueError: If an argument is out of range, or `inner` holds another loss scale.
@@ -112,6 +115,9 @@ def scale_loss(loss: ArrayLike, opt_state: Tree) -> jax.Array:
     Args:
         loss: The loss.
         opt_state: The state of the whole optimizer.
+
+    Returns:
+        The scaled loss.
 
     Raises:
         ValueError: If the loss scale or `skip_nonfinite` is not outermost, so that something

@@ -26,7 +26,7 @@ def master_weights(
     """Trains precise copies of the half-precision leaves (Micikevicius et al., 2018).
 
     A step smaller than half a weight's last digit is otherwise lost. `inner` sees float32
-    weights and gradients, and the updates take each weight to its rounded copy, so no link
+    weights and gradients, and the updates take each weight to its rounded copy, so nothing
     may change them afterwards. Wider leaves get no copy.
 
     A weight that is changed from outside, say by loading it after `init`, is kept. A float32 copy
@@ -66,7 +66,7 @@ def stochastic_rounding(
     weight's path and position, so it needs no key and is the same on every replica.
 
     `inner` sees float32 weights and gradients. The updates take each weight to its rounded
-    value, so no link may change them afterwards. Wider leaves are left as they are.
+    value, so nothing may change them afterwards. Wider leaves are left as they are.
 
     Args:
         inner: A whole optimizer, learning rate included.

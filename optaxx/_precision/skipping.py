@@ -27,6 +27,9 @@ def skip_nonfinite(
     Args:
         inner: Any transformation. It gets gradients in float32 or wider.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: In `init`, if `inner` holds a loss scale.
 

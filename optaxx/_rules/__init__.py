@@ -1,1 +1,1 @@
-"""Links of a chain, and schedules: one idea a file."""
+"""The transformations that go into a chain, and schedules: one idea a file."""

@@ -47,6 +47,9 @@ def scale_by_adam(
             `(sqrt(v) + eps) / sqrt(1 - b2**t)`, as `torch.optim.SparseAdam` does.
         state_dtype: The moments' dtype. bfloat16 and int8 are rounded stochastically.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If an argument is out of range, or is a half-precision array.
 

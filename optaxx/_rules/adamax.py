@@ -44,6 +44,9 @@ def scale_by_adamax(
         bias_correction: Whether to divide by `1 - b1**t`. DeBERTa does not.
         state_dtype: The moments' dtype. bfloat16 and int8 are rounded stochastically.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If an argument is out of range, or is a half-precision array.
 

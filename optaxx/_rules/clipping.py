@@ -25,8 +25,11 @@ def clip_by_global_norm(
     `metrics` shows the norm before clipping.
 
     Args:
-        max_norm: A positive limit. To turn clipping off, leave the link out.
+        max_norm: A positive limit. To turn clipping off, leave this out of the chain.
         mask: The leaves to clip; the others are neither clipped nor counted.
+
+    Returns:
+        A gradient transformation.
 
     Raises:
         ValueError: If `max_norm` is not positive.
@@ -66,6 +69,9 @@ def clip_by_norm(
         max_norm: A positive limit.
         stacked: The leaves whose first axis counts layers. Each layer is clipped on its own.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If `max_norm` is not positive.
 
@@ -96,6 +102,9 @@ def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtr
         low: The lower bound.
         high: The upper bound.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If `low` exceeds `high`.
 
@@ -120,5 +129,5 @@ def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtr
 
 def _factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:
     within = norm <= max_norm
-    # One scalar to multiply by fuses into the next link; a select of two arrays does not.
+    # One scalar to multiply by fuses into the next rule; a select of two arrays does not.
     return jnp.where(within, 1, max_norm / jnp.where(within, 1, norm))

@@ -29,6 +29,9 @@ def add_decay(
         l1: The coefficient of their signs, or a schedule.
         mask: The leaves that decay; all by default.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If a coefficient is negative, or `update` gets no parameters.
 

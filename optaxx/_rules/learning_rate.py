@@ -1,4 +1,4 @@
-"""The link that turns a direction into an update."""
+"""The transformation that turns a direction into an update."""
 
 import jax.numpy as jnp
 import optax
@@ -24,6 +24,9 @@ def scale_by_learning_rate(
         learning_rate: A rate, or a schedule of the number of steps already taken. `None` changes
             nothing, not even the sign, as in optax.
         flip_sign: Whether to multiply by minus the rate, which descends, or by the rate.
+
+    Returns:
+        A gradient transformation.
 
     Raises:
         ValueError: If the rate is negative or not finite.

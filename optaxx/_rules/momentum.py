@@ -27,13 +27,16 @@ def scale_by_momentum(
     ```
 
     This is `optax.trace` with dampening, which applies from the first step (PyTorch
-    spares that one). A sparse gradient is added into `v` by its rows; every row coasts.
+    spares that one). With a sparse gradient, the other rows keep moving under their momentum.
 
     Args:
         momentum: The velocity's rate, in [0, 1].
         nesterov: Whether to look one step ahead.
         dampening: In [0, 1]; 0 with `nesterov`.
         state_dtype: The velocity's dtype. bfloat16 and int8 are rounded stochastically.
+
+    Returns:
+        A gradient transformation.
 
     Raises:
         ValueError: If an argument is out of range.

@@ -45,6 +45,9 @@ def scale_by_radam(
         nesterov: Whether the first moment looks one step ahead (Dozat, 2016).
         state_dtype: The moments' dtype. bfloat16 and int8 are rounded stochastically.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If an argument is out of range, or is a half-precision array.
 

@@ -37,6 +37,9 @@ def warmup_schedule(
         decay: `"linear"`, `"cosine"` or `"constant"`.
         end: The last rate (not a share of `peak`).
 
+    Returns:
+        A function from the step count to the rate.
+
     Raises:
         ValueError: If an argument is out of range, or two contradict each other.
 

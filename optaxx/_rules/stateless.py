@@ -1,4 +1,4 @@
-"""Links with no state."""
+"""Transformations with no state."""
 
 from collections.abc import Callable, Iterable
 
@@ -14,7 +14,7 @@ from optaxx._foundations.types import Scalar, Tree
 def stateless(
     fn: Callable[[Leaves], Iterable[Leaf]], **named_masks: masks.Mask
 ) -> optax.GradientTransformationExtraArgs:
-    """A link that replaces the leaves by `fn(leaves)`; `init` tries out its masks."""
+    """Replaces the leaves by `fn(leaves)`. Its `init` checks the masks."""
 
     def init(params: Tree) -> optax.EmptyState:
         for name, mask in named_masks.items():

@@ -1,4 +1,4 @@
-"""Dense optimizers' results, at the cost of a batch."""
+"""Dense optimizers' results, from steps that read and write only the batch's rows."""
 
 import functools
 
@@ -25,7 +25,7 @@ def deferred_momentum(
     nesterov: bool = False,
     l2_decay: optax.ScalarOrSchedule = 0.0,
 ) -> optax.GradientTransformationExtraArgs:
-    """Dense momentum's result, with an idle row's steps put off until it is next needed.
+    """Dense momentum's result, putting off the steps of a row until a batch needs that row.
 
     ```
     G = g + l2_decay*weights
@@ -38,13 +38,16 @@ def deferred_momentum(
     gradient was taken at old weights, which `metrics` counts as `stale_rows`.
 
     Leaves with a dense gradient, or one by columns, get ordinary momentum. This must be the
-    last link of its chain.
+    last transformation in its chain.
 
     Args:
         learning_rate: A rate or a schedule.
         momentum: The velocity's rate, in [0, 1].
         nesterov: Whether to look one step ahead.
         l2_decay: L2 regularisation, of every leaf. It may be a schedule.
+
+    Returns:
+        A gradient transformation.
 
     Raises:
         ValueError: If an argument is out of range, or `update` gets no parameters.
@@ -93,7 +96,7 @@ def deferred_adam(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Dense AdamW's result, with an idle row's steps put off until it is next needed.
+    """Dense AdamW's result, putting off the steps of a row until a batch needs that row.
 
     Use it with `catch_up`, as `deferred_momentum` is used. The missed steps of a row are summed
     in closed form. That is exact where the gradients are far above `eps` or far below it, and a

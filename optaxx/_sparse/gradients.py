@@ -39,6 +39,9 @@ def sparse_value_and_grad(
             leaves that are not arrays `None`.
         has_aux: Whether `fun` returns `(value, aux)`, where `aux` is a tree of arrays.
 
+    Returns:
+        A function with the arguments of `fun`, which gives its value and its gradient.
+
     Raises:
         ValueError: When called, if a table has any other use, such as tied output weights,
             an L2 term or a lookup inside `cond`; or if `fun` changes an NNX model in place, as

@@ -32,8 +32,8 @@ def lazy(
     have the table's shape, or one number a row. Dense leaves go through `inner` as usual.
     Stock optax's state is float32 or wider here, whatever the weights are.
 
-    An idle row keeps its weights and state bit for bit: it neither coasts nor decays, and
-    nothing is made up later. By default a listed row takes a step even if its gradient is zero.
+    Any other row keeps its weights and state bit for bit. Neither momentum nor decay moves it, then
+    or later. By default a listed row takes a step even if its gradient is zero.
     Step counts are shared by all rows, and advance on every step.
 
     A per-tensor rule sees the touched rows as the whole tensor. Clipping is unaffected,
@@ -44,6 +44,9 @@ def lazy(
         inner: An element-wise chain, ours or stock optax.
         skip_zero_rows: Treat a listed row as idle if its whole gradient is zero. Then an id that
             is only padding, and is masked out after the lookup, does not step a real row.
+
+    Returns:
+        A gradient transformation.
 
     Raises:
         ValueError: In `update`, if `inner` has state that cannot be sliced by row, such as

@@ -50,6 +50,9 @@ def param_groups(
             may be a sequence, with a factor for each layer.
         **defaults: The settings that groups inherit. A `mask` here goes to `optimizer`.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: For an unknown key, or in `init` for a group that gets no leaf.
 
@@ -96,7 +99,9 @@ def param_groups(
                 if chosen[j] and is_float(x) and labels[j] == _DEFAULTS:
                     labels[j] = f"group{i}"
             if f"group{i}" not in labels and any(map(is_float, leaves)):
-                raise ValueError(f"groups[{i}] gets no leaf that an earlier one did not take.")
+                raise ValueError(
+                    f"groups[{i}] gets no leaf. A leaf joins only the first group that selects it."
+                )
         return cast(Inner, optax.partition(transforms, lambda _: structure.unflatten(labels)))
 
     def update(

@@ -45,6 +45,9 @@ def lookahead(
         alpha: In [0, 1].
         fast_optimizer: Optax's name for `inner`.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If an argument is out of range, or `inner` holds an overflow check or
             `deferred_momentum`.

@@ -53,6 +53,9 @@ def prune(
         stacked: The leaves whose first axis counts layers. Each layer is taken as a tensor, so
             by default stacked biases are spared.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If an argument is out of range, no leaf is selected, or `inner` holds an
             overflow check or `deferred_momentum`.
@@ -141,8 +144,11 @@ def apply_pruning(params: T, opt_state: Tree) -> T:
         params: The parameters.
         opt_state: The state of the whole optimizer.
 
+    Returns:
+        A tree like `params`.
+
     Raises:
-        ValueError: If a later link could move the pruned weights again.
+        ValueError: If a later transformation could move the pruned weights again.
 
     Examples:
         >>> w = jnp.array([[1.0, 2.0]])

@@ -31,6 +31,9 @@ def shard_state(
         mesh: The mesh of the weights, with automatic or explicit axes.
         axis: The name of its data-parallel axis.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If the mesh has no such axis.
 
@@ -109,7 +112,7 @@ def shard_state(
 def replicated(
     inner: optax.GradientTransformation | optax.MultiSteps,
 ) -> optax.GradientTransformationExtraArgs:
-    """Says that every device has the whole of every leaf, and the same values. Put it outermost.
+    """Tells `inner` that every device has the same copy of every leaf. Put it outermost.
 
     Inside `pmap` and `shard_map(check_vma=False)`, JAX does not say whether a leaf is a shard or
     a copy, so anything that sums over a leaf raises. Under this wrapper, each device sums over its

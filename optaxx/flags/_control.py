@@ -60,7 +60,7 @@ class Control:
 
     Attributes:
         stopping: The three stopping rules.
-        plateau: The link that shrinks the rate; `report` validation losses to it.
+        plateau: Shrinks the rate. `report` validation losses to it.
         devices: The local devices to use.
         eval_bleu: Whether to evaluate BLEU.
         loss_beam: The beam of a sequence loss, or `None` for the usual beam.
@@ -101,6 +101,9 @@ def control_from_args(args: Args) -> Control:
 
     Args:
         args: A namespace or a mapping, as for `optimizer_from_args`.
+
+    Returns:
+        The stopping rules, the plateau and the other pieces, as a `Control`.
 
     Raises:
         ValueError: For a bad value, or if there are fewer devices than asked for.

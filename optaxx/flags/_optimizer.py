@@ -77,6 +77,9 @@ def optimizer_from_args(
         total_steps: The updates in the run.
         accumulation_steps: Average this many calls' gradients into one update.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: For a bad value, naming its key.
         TypeError: If `args` is neither, as when an empty file was loaded as `None`.

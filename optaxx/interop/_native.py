@@ -113,7 +113,7 @@ def places(opt_state: Tree) -> dict[str, Place]:
                 yield from visit(
                     child, f"{scope}{key.key}/" if isinstance(node, Mapping) else scope
                 )
-        elif jax.tree.leaves(node):  # A custom link that keeps bare arrays.
+        elif jax.tree.leaves(node):  # A custom transformation that keeps bare arrays.
             yield from leaves(label(f"{scope}Arrays"), node, None, "")
 
     return dict(visit(boxes.unbox(opt_state), ""))

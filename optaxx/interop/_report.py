@@ -1,11 +1,10 @@
 """What the user must be told about a move, and the fitting of arrays that have changed."""
 
 import collections
+import re
 
 import jax.numpy as jnp
 import numpy as np
-
-from optaxx._foundations import paths
 
 
 class Report:
@@ -43,6 +42,20 @@ class Report:
         return out
 
     def warnings(self) -> list[str]:
-        lines = [f"{how}: {paths.preview(names, 24)}" for how, names in self._changes.items()]
+        lines = [f"{how}: {_by_parameter(names)}" for how, names in self._changes.items()]
         changes = ["\n  ".join(["The state differs from the saved one:", *lines])] if lines else []
         return [*changes, *dict.fromkeys(self._notices)]
+
+
+def _by_parameter(names: list[str]) -> str:
+    """Names such as `Adam.mu/bias`, with each parameter's path given once."""
+    fields, alone, paths = collections.defaultdict(list), [], collections.defaultdict(list)
+    for name in names:
+        if parts := re.fullmatch(r"(.*?[A-Z][\w#]*\.\w+)/(.+)", name):
+            fields[parts[2]].append(parts[1])
+        else:
+            alone.append(name)
+    for path, own in fields.items():
+        paths[", ".join(own)].append(repr(path))
+    groups = [f"{', '.join(these)} in {own}" for own, these in paths.items()]
+    return "; ".join(filter(None, [", ".join(alone), *groups]))

@@ -50,7 +50,7 @@ def decode(slot: str, key: str, saved: np.ndarray, betas: Betas) -> int | None:
     slack = 0 if slot == "count" else 0.25
     if not (-slack <= count < 2**31 and abs(count - round(count)) <= slack):
         raise ValueError(
-            f"{key!r} is {value:g}, which is no whole number of steps"
+            f"{key!r} is {value:g}, which is not a whole number of steps"
             + ("." if slot == "count" else f" with betas {betas}.")
             + " Check the optimizer's settings, or pass step=."
         )

@@ -83,6 +83,9 @@ def deberta(
         no_decay: A mask of the leaves that do not decay, in place of biases and norm scales.
         accumulation_steps: Average this many calls' gradients into one update.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: If an argument is out of range.
 

@@ -59,6 +59,9 @@ def popart(mode: str, **settings: Unpack[_Settings]) -> optax.GradientTransforma
         mode: SGD, Adam, AdamNoBias, AdaMax, Lamb or LambNoBias, in any letter case.
         **settings: See the table.
 
+    Returns:
+        A gradient transformation.
+
     Raises:
         ValueError: For an unknown mode or setting, or one out of range.
 
@@ -75,8 +78,8 @@ def popart(mode: str, **settings: Unpack[_Settings]) -> optax.GradientTransforma
     checks.schedule("lr", rate := settings.get("lr", 0.1))
     decay = add_decay(checks.number("weight_decay", settings.get("weight_decay", 0), at_least=0))
     loss_scaling = checks.number("loss_scaling", settings.get("loss_scaling", 1), above=0)
-    links = _sgd(decay, settings) if mode == "SGD" else _adam(mode, decay, settings)
-    return optax.chain(_static_loss_scale(loss_scaling), *links, scale_by_learning_rate(rate))
+    rules = _sgd(decay, settings) if mode == "SGD" else _adam(mode, decay, settings)
+    return optax.chain(_static_loss_scale(loss_scaling), *rules, scale_by_learning_rate(rate))
 
 
 def _sgd(decay: Transformation, settings: _Settings) -> list[Transformation]:
@@ -102,10 +105,10 @@ def _adam(mode: str, decay: Transformation, settings: _Settings) -> list[Transfo
     else:
         rule = scale_by_adam(b1, b2, eps, bias_correction="NoBias" not in mode)
     how = _any_case("weight_decay_mode", weight_decay_mode, ("Decay", "L2Regularization"))
-    links = [rule, decay] if how == "Decay" else [decay, rule]
+    rules = [rule, decay] if how == "Decay" else [decay, rule]
     if "Lamb" in mode and not checks.is_zero(cap):
-        links.append(scale_by_trust_ratio(max_weight_norm=cap))
-    return links
+        rules.append(scale_by_trust_ratio(max_weight_norm=cap))
+    return rules
 
 
 def _static_loss_scale(loss_scaling: Scalar) -> optax.GradientTransformationExtraArgs:
