@@ -23,6 +23,8 @@ from tests.table import TABLE
 
 needs_tpu = pytest.mark.skipif(not HAS_TPU, reason="libtpu is absent: make test-accelerators")
 TARGETS = GPU, pytest.param(TPU, marks=needs_tpu)
+MODELS = {GPU: steps.ONE_LAYER, TPU: steps.MODEL}  # A GPU takes long to compile each leaf.
+DENSE = {target: steps.dense_pairs(model) for target, model in MODELS.items()}
 LAZY, DEFERRED = ox.lazy(ox.adam(weight_decay=0.1)), ox.deferred_momentum(0.1, l2_decay=0.1)
 INT8 = ox.lazy(ox.adam(weight_decay=0.1, state_dtype=jnp.int8))
 
@@ -59,26 +61,27 @@ def test_every_transformation_compiles(name, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_counts_of_a_known_step(target):
     """Plain gradient descent reads a weight and its gradient, and writes the weight."""
-    got = counts.count(steps.dense_step(optax.sgd(0.1), "float32")(target))
-    assert got.bytes_moved == 12 * steps.PARAMETERS
-    assert 0 < got.kernels <= len(steps.MODEL)
+    got = counts.count(steps.dense_step(MODELS[target], optax.sgd(0.1))(target))
+    assert got.bytes_moved == 12 * steps.size(MODELS[target])
+    assert 0 < got.kernels <= len(MODELS[target])
     assert bool(got.cycles) == (target == TPU)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", steps.DENSE)
 def test_no_dense_step_moves_more_bytes_than_optaxs(name, target):
-    ours, stock = (counts.count(compile_for(target)) for compile_for in steps.DENSE[name])
-    more = round((ours.bytes_moved - stock.bytes_moved) / steps.PARAMETERS, 2)
+    size = steps.size(MODELS[target])
+    ours, stock = (counts.count(compile_for(target)) for compile_for in DENSE[target][name])
+    more = round((ours.bytes_moved - stock.bytes_moved) / size, 2)
     if "DeBERTa" in name and target == GPU:
         # Optax's step overwrites the float16 weights unread. `apply_updates` has to read them.
         assert more == 2
     else:
         assert more <= 0
     if "int8" in name:
-        assert ours.bytes_moved < 18.5 * steps.PARAMETERS
+        assert ours.bytes_moved < 18.5 * size
         assert ours.cycles <= stock.cycles
-    assert ours.scratch < 0.25 * steps.PARAMETERS
+    assert ours.scratch < 0.25 * size
 
 
 @pytest.mark.parametrize("width", [16, 32, 64, 96, 128, 192, 300])

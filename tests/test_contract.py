@@ -80,7 +80,7 @@ def test_takes_a_schedule_and_agrees_with_itself_when_injected(entry, tx):
         h.assert_close(h.run(other, h.tree(), h.gradients(7))[0], expected, 1e-5, 1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_accumulates_under_multisteps(tx):
     grads = h.gradients(1)
     (halfway, _), (end, _) = h.history(optax.MultiSteps(tx, 2), h.tree(), grads * 2)
@@ -116,7 +116,6 @@ def test_a_sparse_gradient_means_its_dense_form(entry, tx, axis):
     h.assert_close(sparse, dense)
 
 
-@pytest.mark.core
 def test_a_skipped_step_leaves_no_trace(entry, tx):
     params = h.tree()
     if entry.outermost:
@@ -171,7 +170,7 @@ def test_a_gradient_of_none_leaves_that_weights_state_alone(tx):
         assert old.shape != h.SHAPES["kernel"] or (old == new).all()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_infinite_weight_stays_so(tx):
     params, grads = h.tree(0, jnp.bfloat16), h.sparse_gradients(7)
     params["kernel"] = params["kernel"].at[0, 0].set(-jnp.inf)

@@ -71,6 +71,7 @@ def test_accumulation_is_in_place(tx):
 
 
 @pytest.mark.parametrize("name", dense.COMPACT)
+@pytest.mark.slow
 def test_compact_steps(name):
     bytes_each = 4 * share(dense.COMPACT[name], TREES["matrices"], jnp.bfloat16, jnp.bfloat16)
     two_leaves = 4 * 2 / 8  # In float32, of the eight.
@@ -122,6 +123,7 @@ SPARSE = {
 
 
 @pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.slow
 def test_sparse_steps_have_no_table_sized_temporary_or_pass(name):
     if "bfloat16" in name:
         skip_if_xla_converts_bfloat16_tables()

@@ -49,6 +49,7 @@ def test_the_reference_lists_every_public_name():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
+@pytest.mark.in_turn("path")
 def test_a_notebook_runs_and_is_saved_with_its_plots(path):
     assert "image/png" in path.read_text()
     subprocess.run(
@@ -66,6 +67,7 @@ def numbers(pattern, text):
     return [float(x) for x in re.findall(pattern, text)]
 
 
+@pytest.mark.exhaustive
 def test_word_vectors_are_the_same_dense_and_deferred():
     dense, lazy, deferred = numbers(
         r"(?m)^(?:dense|lazy|deferred) +(\S+)", example("word_vectors.py --steps 60")
@@ -74,6 +76,7 @@ def test_word_vectors_are_the_same_dense_and_deferred():
     assert dense < lazy
 
 
+@pytest.mark.exhaustive
 def test_the_recommender_learns_alike_with_far_less_state():
     lines = example("recommender.py --steps 100").splitlines()[-3:]
     dense, sparse, row_wise = (
@@ -106,6 +109,7 @@ def test_the_fine_tune_learns():
     assert "Update   15" in out
 
 
+@pytest.mark.exhaustive
 def test_translation_obeys_its_flags(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     out = example(

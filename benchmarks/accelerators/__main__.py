@@ -10,7 +10,7 @@ from benchmarks.accelerators import counts, pods, steps, targets
 def table(target: str, pairs: dict[str, steps.Pair], *, dense: bool) -> str:
     columns = {"Kernels": lambda c: str(c.kernels)}
     if dense:  # A gather or a scatter has the whole table as its operand, but reads little of it.
-        columns["Bytes a parameter"] = lambda c: f"{c.bytes_moved / steps.PARAMETERS:.1f}"
+        columns["Bytes a parameter"] = lambda c: f"{c.bytes_moved / steps.size(steps.MODEL):.1f}"
     columns["Scratch, MB"] = lambda c: f"{c.scratch / 1e6:,.1f}"
     if target == targets.TPU:
         columns["Cycles, millions"] = lambda c: f"{c.cycles / 1e6:.2f}"
@@ -28,7 +28,7 @@ def main() -> None:
     pattern = parser.parse_args().pattern
     packages = ["jax", "optax"] + ["libtpu"] * targets.HAS_TPU
     print(", ".join(f"{name} {version(name)}" for name in packages), end=". ")
-    print(f"Each cell is optaxx / optax. The model has {steps.PARAMETERS / 1e6:.0f}M parameters.")
+    print(f"Each cell is optaxx / optax. The model has {steps.size(steps.MODEL):,} weights.")
     for group in (steps.DENSE, steps.SPARSE):
         chosen = {name: pair for name, pair in group.items() if re.search(pattern, name, re.I)}
         for target in targets.TARGETS if chosen else ():

@@ -1,5 +1,6 @@
 """The benchmark's steps, on shapes alone: ours, and the nearest in stock optax."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +17,7 @@ ROWS = 1_000_000
 # The benchmark's transformer at twice the width, so that its matrices do not fit on the chip.
 _LAYER = [(1024, 1024)] * 4 + [(1024, 4096), (4096, 1024), (4096,)] + [(1024,)] * 9
 MODEL = [(32768, 1024), *_LAYER * 4]
-PARAMETERS = sum(map(math.prod, MODEL))
+ONE_LAYER = MODEL[: 1 + len(_LAYER)]
 
 Compile = Callable[[str], jax.stages.Compiled]
 """From the name of a target."""
@@ -27,24 +28,22 @@ class Pair(NamedTuple):
     stock: Compile
 
 
-def dense_step(tx: optax.GradientTransformation, grads: str, weights: str = "float32") -> Compile:
-    params, gradients = ([jax.ShapeDtypeStruct(s, t) for s in MODEL] for t in (weights, grads))
-    state = jax.eval_shape(tx.init, params)
-    return lambda target: compile_step(target, harness.stepper(tx), params, state, gradients)
+def size(model: list[tuple[int, ...]]) -> int:
+    return sum(map(math.prod, model))
 
 
-def dense_pair(
-    ours: optax.GradientTransformation, stock: optax.GradientTransformation, grads: str = "float32"
-) -> Pair:
-    return Pair(dense_step(ours, grads), dense_step(stock, grads))
-
-
-def deberta() -> Pair:
-    ours, stock, step = dense.deberta_steps()
-    half = [jax.ShapeDtypeStruct(shape, "float16") for shape in MODEL]
-    return Pair(
-        dense_step(ours, "float16", "float16"),
-        lambda target: compile_step(target, step, half, jax.eval_shape(stock.init, half), half),
+def dense_step(
+    model: list[tuple[int, ...]],
+    tx: optax.GradientTransformation,
+    grads: str = "float32",
+    weights: str = "float32",
+    step: Callable | None = None,
+) -> Compile:
+    params, gradients = ([jax.ShapeDtypeStruct(s, t) for s in model] for t in (weights, grads))
+    return functools.cache(
+        lambda target: compile_step(
+            target, step or harness.stepper(tx), params, jax.eval_shape(tx.init, params), gradients
+        )
     )
 
 
@@ -100,21 +99,32 @@ def table_pair(
     )
 
 
-DENSE = {
-    "AdamW": dense_pair(*dense.ADAMW),
-    "Adamax": dense_pair(optaxx.adamax(), optax.adamax(1e-3)),
-    "AdamW, bfloat16 state": dense_pair(*dense.BFLOAT16_STATE),
-    "Clip + AdamW": dense_pair(*dense.CLIPPED),
-    "Float16 step": dense_pair(*dense.SCALED, "float16"),
-    "Float16 step, bfloat16 gradients": dense_pair(*dense.SCALED, "bfloat16"),
-    "LAMB": dense_pair(*dense.LAMB),
-    "DeBERTa recipe, float16, lookahead": deberta(),
-    **{
-        name: Pair(dense_step(tx, "bfloat16", "bfloat16"), dense_step(dense.CLIPPED[1], "float32"))
-        for name, tx in dense.COMPACT.items()
-    },
-}
+def dense_pairs(model: list[tuple[int, ...]]) -> dict[str, Pair]:
+    one = functools.partial(dense_step, model)
 
+    def pair(both: tuple[optax.GradientTransformation, ...], grads: str = "float32") -> Pair:
+        return Pair(*(one(tx, grads) for tx in both))
+
+    clipped, (ours, stock, step) = pair(dense.CLIPPED), dense.deberta_steps()
+    return {
+        "AdamW": pair(dense.ADAMW),
+        "Adamax": pair((optaxx.adamax(), optax.adamax(1e-3))),
+        "AdamW, bfloat16 state": pair(dense.BFLOAT16_STATE),
+        "Clip + AdamW": clipped,
+        "Float16 step": pair(dense.SCALED, "float16"),
+        "Float16 step, bfloat16 gradients": pair(dense.SCALED, "bfloat16"),
+        "LAMB": pair(dense.LAMB),
+        "DeBERTa recipe, float16, lookahead": Pair(
+            one(ours, "float16", "float16"), one(stock, "float16", "float16", step)
+        ),
+        **{
+            name: Pair(one(tx, "bfloat16", "bfloat16"), clipped.stock)
+            for name, tx in dense.COMPACT.items()
+        },
+    }
+
+
+DENSE = dense_pairs(MODEL)
 _LAZY, _ADAM = optaxx.lazy(optaxx.adam()), optax.adam(1e-3)
 _BAGS = sparse.IDS, 20
 SPARSE = {

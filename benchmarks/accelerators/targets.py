@@ -14,6 +14,9 @@ GPU, TPU = "H100", "TPU v5e"
 HAS_TPU = importlib.util.find_spec("libtpu") is not None
 TARGETS = (GPU, TPU) if HAS_TPU else (GPU,)
 
+# The counts are of XLA's optimised program. Tuning its machine code would only take time.
+_NO_TUNED_CODE = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+
 # An H100 SXM with 80 GB, in the text form of XLA's GpuTargetConfigProto.
 _H100 = """
 device_description_str: "NVIDIA H100 80GB HBM3"
@@ -64,4 +67,4 @@ def compile_step(
     step = jax.jit(
         step, donate_argnums=(0, 1), in_shardings=(*layouts, None), out_shardings=layouts
     )
-    return step.lower(*carry, batch).compile()
+    return step.lower(*carry, batch).compile(_NO_TUNED_CODE if target == GPU else None)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxx._foundations import nesting, paths
-from optaxx._foundations.dtypes import is_float, is_half, shape_of, wide_dtype, widen
+from optaxx._foundations.dtypes import is_float, is_half, wide_dtype, widen
 from optaxx._foundations.memo import Memo
 from optaxx._foundations.noise import NEAREST, Seed
 from optaxx._foundations.owned import Rows
@@ -122,9 +122,7 @@ def extras(opt_state: Tree) -> dict[str, jax.Array]:
 def weights(params: Tree, opt_state: Tree) -> dict[str, Weight]:
     """Each trained weight with its extra, by path."""
     values, kept = paths.named(params), extras(opt_state)
-    for name, extra in kept.items():
-        if name not in values or shape_of(values[name]) != extra.shape:
-            raise ValueError(f"params has no leaf {name!r} of shape {extra.shape}.")
+    paths.require_owners(kept, values)
     return {k: Weight(x, kept.get(k)) for k, x in values.items() if is_float(x)}
 
 

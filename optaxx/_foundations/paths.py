@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias, cast
 
 import jax
+import numpy as np
 import optax
 
 from optaxx._foundations.boxes import is_a, is_box, read_mutable, rebox, unbox
@@ -52,6 +53,13 @@ def named(tree: Tree) -> dict[str, jax.Array]:
         twice = next(name for name in leaves if names.count(name) > 1)
         raise ValueError(f"Two leaves have the path {twice!r}; rename one.")
     return leaves
+
+
+def require_owners(state: Mapping[str, jax.Array], weights: Mapping[str, jax.Array]) -> None:
+    """Raises unless each array of some state has a weight of its path and its shape."""
+    for name, x in state.items():
+        if name not in weights or np.shape(weights[name]) != x.shape:
+            raise ValueError(f"params has no leaf {name!r} of shape {x.shape}.")
 
 
 def updated(tree: T, new: Mapping[str, object]) -> T:

@@ -15,7 +15,7 @@ import optax
 
 from optaxx._foundations import checks, copies, cpu, nesting, paths, rows, visits
 from optaxx._foundations.copies import Weight, weight_rows
-from optaxx._foundations.dtypes import finite_part, is_half, shape_of
+from optaxx._foundations.dtypes import finite_part, is_half
 from optaxx._foundations.leaves import Leaves, by_path, entries, zeros
 from optaxx._foundations.slices import is_sparse
 from optaxx._foundations.states import AverageState, SkipState, SpikeState
@@ -151,9 +151,8 @@ def averaged_weights(params: T, opt_state: Tree) -> T:
     out = {name: w.precise() for name, w in weights.items() if is_half(w.value)}
     seen = set()
     for state, _ in found:
-        for name, value in paths.named(state.average).items():
-            if name not in weights or shape_of(weights[name].value) != value.shape:
-                raise ValueError(f"params has no leaf {name!r} of shape {value.shape}.")
+        paths.require_owners(averages := paths.named(state.average), paths.named(params))
+        for name, value in averages.items():
             if name in seen:
                 raise ValueError(f"opt_state has two averages of {name!r}. Pass a part of it.")
             seen.add(name)

@@ -158,9 +158,8 @@ def apply_pruning(params: T, opt_state: Tree) -> T:
     weights = paths.named(params)
     nesting.check_order(opt_state, using=(PruneState,))
     for found in nesting.find(opt_state, PruneState):
-        for name, pruned in paths.named(found.state.pruned).items():
-            if name not in weights or jnp.shape(weights[name]) != pruned.shape:
-                raise ValueError(f"params has no leaf {name!r} of shape {pruned.shape}.")
+        paths.require_owners(kept := paths.named(found.state.pruned), weights)
+        for name, pruned in kept.items():
             weights[name] = jnp.where(pruned, 0, weights[name])
     return paths.updated(params, weights)
 

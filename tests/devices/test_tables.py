@@ -77,6 +77,7 @@ def assert_equals_one_device(tx, mesh, table, ids):
 
 
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.slow
 def test_no_skew_changes_the_result(name, mesh):
     with jax.set_mesh(mesh):
         assert_equals_one_device(CHAINS[name], mesh, P(BOTH), P(BOTH))
@@ -95,12 +96,12 @@ def test_no_skew_changes_the_result(name, mesh):
     ids=str,
 )
 @pytest.mark.in_turn("mesh")
+@pytest.mark.slow
 def test_nor_does_any_layout(table, ids, name, mesh):
     with jax.set_mesh(mesh):
         assert_equals_one_device(CHAINS[name], mesh, table, ids)
 
 
-@pytest.mark.core
 def test_no_mesh_need_be_in_context(mesh):
     assert_equals_one_device(CHAINS["clipped"], mesh, P("data"), P("data"))
 

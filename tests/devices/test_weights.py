@@ -37,6 +37,7 @@ def assert_same_shardings(actual, expected):
 
 @pytest.mark.parametrize("name", TABLE)
 @pytest.mark.in_turn("mesh")
+@pytest.mark.slow
 def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
     tx, grads = TABLE[name].make(0.1), sparse_gradients(3)
     expected, _ = ox.catch_up(*h.run(tx, h.tree(), grads))

@@ -9,8 +9,6 @@ import optaxx as ox
 from tests import helpers as h
 from tests import models
 
-pytestmark = pytest.mark.core
-
 
 def values(tree):
     return [x[...] for x in jax.tree.leaves(tree)]

@@ -11,8 +11,6 @@ from optaxx._foundations.paths import named
 from tests import helpers as h
 from tests import models
 
-pytestmark = pytest.mark.core
-
 
 def decayed(mask, params):
     ones, tx = optax.tree.ones_like(params), ox.add_decay(1.0, mask=mask)

@@ -9,8 +9,6 @@ from hypothesis import strategies as st
 from optaxx import IndexedSlices
 from tests import helpers as h
 
-pytestmark = pytest.mark.core
-
 
 @given(
     st.sampled_from([(), (0,), (7,), (3, 4)]),

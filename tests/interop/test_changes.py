@@ -47,6 +47,7 @@ def test_with_no_change_it_is_the_strict_import():
     ],
 )
 @pytest.mark.in_turn("size")
+@pytest.mark.slow
 def test_new_leaves_and_rows_step_no_more_than_the_rate(tx, size):
     def train(params, state, grads, steps):
         def step(carry, _):

@@ -105,6 +105,7 @@ def from_pickle(folder, template):
 
 
 @pytest.mark.parametrize("fixture", [format1, compact], ids=lambda x: x.FOLDER.name)
+@pytest.mark.slow
 def test_saved_states_still_open_and_mean_the_same(fixture):
     template = fixture.fresh()
     readers = from_export, from_orbax, from_flax, from_pickle

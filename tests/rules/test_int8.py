@@ -37,6 +37,7 @@ def both(name, grads):
     return [directions(RULES[name](state_dtype=t), grads)[0] for t in (jnp.int8, None)]
 
 
+@pytest.mark.slow
 def test_the_moments_are_unbiased_over_10000_steps():
     grads = noisy(10_000)
     state = directions(ox.scale_by_adam(state_dtype=jnp.int8), grads)[1]

@@ -59,6 +59,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.slow
 def test_equals_the_plain_form_with_its_gradients(name):
     def loss(f):
         return lambda p: jnp.sin(FORMS[name](f, p["table"], p["weights"])).sum()

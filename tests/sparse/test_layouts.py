@@ -45,6 +45,7 @@ def test_a_mask_that_selects_no_table_raises():
 
 
 @pytest.mark.parametrize("tx", [ox.lazy(ox.adam(0.1)), ox.deferred_momentum(0.1, l2_decay=0.1)])
+@pytest.mark.slow
 def test_a_tpus_forms_give_the_same_result(tx, monkeypatch):
     def as_on_a_tpu(*args, default, **platforms):
         return platforms.get("tpu", default)(*args)
@@ -62,14 +63,15 @@ def test_a_tpus_forms_give_the_same_result(tx, monkeypatch):
     h.assert_close(got, expected)
 
 
-def test_a_jax_that_converts_bfloat16_tables_gets_one_warning():
+def test_a_jax_that_converts_bfloat16_tables_gets_one_warning(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # The compiler as users have it.
     script = """if True:
         import jax, optax, optaxx
         def step(w, g): return optax.apply_updates(w, g)
         for rows in (100_000, 200_000):
             w = jax.ShapeDtypeStruct((rows, 64), "bfloat16")
             g = optaxx.IndexedSlices([1], [[1.0] * 64], w.shape)
-            program = h.compiled(step, w, g, donate=0)
+            program = jax.jit(step, donate_argnums=0).lower(w, g).compile()
         print(program.memory_analysis().temp_size_in_bytes > 1e6)
     """
     done = subprocess.run(
