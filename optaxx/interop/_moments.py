@@ -143,16 +143,18 @@ def unmarked_if_stock(
     """Stock optax knows no `latecomers`, so there they start from a typical second moment."""
     if slot != "nu" or nesting.traits_of(state).moments != ADAM_FAMILY:
         return values
-    if not any(np.signbit(x.real).any() for x in values.values()):
+    if not any(np.signbit(np.real(x)).any() for x in values.values()):
         return values
     report.say(
         "Stock optax's Adam cannot limit the first steps of weights that have no saved moments. "
         "Their second moments start at the size of the others', which suits gradients of that "
         "size. optaxx.adam limits those steps to the learning rate, whatever the gradients."
     )
-    kept = [x.real[~np.signbit(x.real)].astype(float) for x in values.values()]
+    kept = [np.real(x)[~np.signbit(np.real(x))].astype(float) for x in values.values()]
     start = max((x.mean() for x in kept if x.size), default=0.0)
-    return {k: np.where(np.signbit(x.real), start, x).astype(x.dtype) for k, x in values.items()}
+    return {
+        k: np.where(np.signbit(np.real(x)), start, x).astype(x.dtype) for k, x in values.items()
+    }
 
 
 def set_step(opt_state: T, step: int, schedule_step: int) -> T:
