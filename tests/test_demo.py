@@ -11,7 +11,7 @@ from optaxx.demo.__main__ import main
 TEXT = "Voilà un café, naïve déjà vu.\nSecond line.\n" * 400
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_beats_the_frequency_baseline_and_plots(tmp_path, full_speed):
     command = [sys.executable, "-m", "optaxx.demo", "--steps", "120", "--plot", "curves.png"]
     out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

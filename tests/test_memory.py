@@ -14,7 +14,6 @@ from benchmarks import dense
 from tests import helpers as h
 
 pytestmark = [
-    pytest.mark.core,
     pytest.mark.skipif(
         jax.default_backend() != "cpu" or jax.device_count() > 1, reason="needs a lone CPU device"
     ),
@@ -122,7 +121,9 @@ SPARSE = {
 }
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.core] * ("bfloat16" in x)) for x in SPARSE]
+)
 @pytest.mark.slow
 def test_sparse_steps_have_no_table_sized_temporary_or_pass(name):
     if "bfloat16" in name:
