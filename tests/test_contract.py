@@ -69,7 +69,7 @@ def test_keeps_its_state_type_and_gives_wide_updates(tx, dtype, x64):
         assert np.isfinite(leaf).all()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_takes_a_schedule_and_agrees_with_itself_when_injected(entry, tx):
     def schedule(count):
         return jnp.asarray(entry.rate)
@@ -182,7 +182,7 @@ def test_an_infinite_weight_stays_so(tx):
     assert not any(jnp.isnan(x).any() for x in jax.tree.leaves(state))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_derivatives_through_an_update(entry, tx, x64):
     params, grads, towards = (h.tree(seed, np.float64) for seed in range(3))
 

@@ -99,6 +99,7 @@ def test_a_pretrained_model_trains_alike_in_compact_state():
     assert [round(run[2], 1) for run in (wide, *compact)] == [8, 3, 2]
 
 
+@pytest.mark.exhaustive
 def test_the_fine_tune_learns():
     out = example(
         "finetune.py --pretraining-steps 5 --steps 15 "
