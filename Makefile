@@ -39,7 +39,8 @@ docs: setup
 notebooks: setup
 	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
-bench: setup
+bench:
+	$(MAKE) setup EXTRAS=bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # XLA's GPU and TPU compilers get an environment of their own, on Python 3.12 or later, and no

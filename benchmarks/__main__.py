@@ -1,65 +1,69 @@
-"""Times optaxx against its peers on JAX's default device, and prints a Markdown table."""
+"""Times optaxx against its peers on JAX's default device, and prints Markdown tables."""
 
 import argparse
+import json
+import os
+import platform
 import re
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import jax
-import numpy as np
 
-from benchmarks import chart, dense, harness, pytorch, recommender, sparse, tables
-from benchmarks.chart import Ratios
+from benchmarks import chart, compiling, pages, pytorch, report, runs
 
-CASES = dense.CASES | sparse.CASES | recommender.CASES | tables.CASES
+RESULTS = Path(__file__).with_name("results.json")
 
 
-def row(name: str, case: harness.Case, rounds: int, bandwidth: float) -> tuple[str, Ratios]:
-    slow = name.startswith("Compile")  # A round takes up to two minutes.
-    times = harness.measure(case.contenders, *((1, 0) if slow else (rounds, 1)))
-    ours = np.array(times.pop("optaxx"))
-    low, median, high = np.percentile(ours, [25, 50, 75])
-    ratios = {peer: float(np.median(t / ours)) for peer, t in times.items()}
-    used = case.contenders["optaxx"].temporaries
-    cells = [
-        name,
-        f"{median * 1e3:,.{0 if median > 0.1 else 1 if median > 0.01 else 2}f}",
-        "" if slow else f"{(high - low) / median:.0%}",
-        "" if used is None else f"{used / case.model_bytes:.1%}",
-        f"{case.floor_bytes / median / bandwidth:.0%}" if case.floor_bytes else "",
-        ", ".join(f"{peer} {x:.{2 if x < 10 else 0}f}x" for peer, x in ratios.items()),
-    ]
-    return f"| {' | '.join(cells)} |", ratios
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+    packages = ["jax", "optax"] + ["torch"] * pytorch.AVAILABLE
+    packages += ["fbgemm-gpu-cpu"] * pytorch.HAS_FBGEMM + ["torchao"] * pytorch.HAS_TORCHAO
+    device = cores if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+    versions = ", ".join(f"{package} {version(package)}" for package in packages)
+    return f"Measured on {device}, with Python {platform.python_version()}, {versions}."
+
+
+def publish(results: report.Results) -> None:
+    """Rewrites the record, the pages and the chart. Cases that were not run keep their results."""
+    known = json.loads(RESULTS.read_text()) | results
+    known = {name: known[name] for name in runs.STEPS | compiling.CASES}
+    lines = (f"{json.dumps(name)}: {json.dumps(result)}" for name, result in known.items())
+    pages.write(RESULTS, "{\n" + ",\n".join(lines) + "\n}\n")
+    pages.update(report.PAGES, report.blocks(known))
+    chart.save(pages.ROOT / "docs/performance.png", {k: report.ratios(known[k]) for k in runs.STEPS})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run the matching cases only")
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
-    parser.add_argument("--chart", type=Path, help="draw the ratios (needs matplotlib)")
+    parser.add_argument("--runs", type=int, default=3, help="processes for each allocator")
+    parser.add_argument("--write", action="store_true", help="put the figures into the docs")
     args = parser.parse_args()
-    names = [name for name in CASES if re.search(args.pattern, name, re.IGNORECASE)]
-    if not names or args.rounds < 1:
-        parser.error(f"need at least one round, and one case of: {'; '.join(CASES)}")
+    steps, builds = (
+        [name for name in cases if re.search(args.pattern, name, re.IGNORECASE)]
+        for cases in (runs.STEPS, compiling.CASES)
+    )
+    if not steps + builds or args.runs < 1:
+        parser.error(f"need a run, and a case of: {'; '.join(runs.STEPS | compiling.CASES)}")
 
-    packages = (
-        ["jax", "optax"] + ["torch"] * pytorch.AVAILABLE + ["fbgemm-gpu-cpu"] * pytorch.HAS_FBGEMM
-    )
-    packages += pytorch.EIGHT_BIT
-    bandwidth = harness.bandwidth()
-    print(
-        f"{jax.devices()[0].device_kind}, {bandwidth / 1e9:.0f} GB/s;",
-        ", ".join(f"{package} {version(package)}" for package in packages),
-        end="\n\n" if pytorch.AVAILABLE else "; PyTorch is absent, or cannot use this device\n\n",
-    )
-    print("| Step | ms | Spread | Temporaries | Bandwidth | Peer's time over ours |")
-    print("|---|--:|--:|--:|--:|---|")
-    results = {}
-    for name in names:
-        line, results[name] = row(name, CASES[name](), args.rounds, bandwidth)
-        print(line, flush=True)
-    if args.chart:
-        chart.save(args.chart, results)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch shares the GPU.
+    where, results = machine(), {}
+    print(where, flush=True)
+    with tempfile.TemporaryDirectory() as cache:
+        for names, run, table in (
+            (steps, lambda name: runs.time_step(name, args.runs, cache), report.steps),
+            (builds, runs.time_compiling, report.compilations),
+        ):
+            if names:
+                print("\n" + table(results, []))
+            for name in names:
+                results[name] = run(name) | {"machine": where}
+                print(*table(results, [name]).splitlines()[2:], sep="\n", flush=True)
+    if args.write:
+        publish(results)
 
 
 if __name__ == "__main__":

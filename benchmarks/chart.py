@@ -2,24 +2,19 @@
 
 from pathlib import Path
 
-Ratios = dict[str, float]
+from matplotlib.figure import Figure
 
 
-def save(path: Path, results: dict[str, Ratios]) -> None:
-    from matplotlib.figure import Figure
-
-    # Comparisons of optaxx with itself stay in the tables.
-    results = {
-        name: peers
-        for name, ratios in results.items()
-        if (peers := {peer: x for peer, x in ratios.items() if not peer.startswith("itself")})
-    }
+def save(path: Path, results: dict[str, dict[str, list[float]]]) -> None:
+    """Takes each step's ratios by peer. A mark is the lowest, and its line runs to the highest."""
     figure = Figure(figsize=(9, 1.5 + 0.3 * len(results)), layout="constrained")
     axes = figure.subplots()
     peers = dict.fromkeys(peer for ratios in results.values() for peer in ratios)
-    for peer, marker in zip(peers, "osD^vP", strict=False):
-        points = [(r[peer], y) for y, r in enumerate(results.values()) if peer in r]
-        axes.scatter(*zip(*points, strict=True), label=peer, marker=marker, zorder=2)
+    for k, (peer, marker) in enumerate(zip(peers, "osD^v", strict=False)):
+        found = [(y, *sorted(r[peer])) for y, r in enumerate(results.values()) if peer in r]
+        places, lows, highs = zip(*found, strict=True)
+        axes.scatter(lows, places, color=f"C{k}", label=peer, marker=marker, zorder=2)
+        axes.hlines(places, lows, highs, color=f"C{k}", alpha=0.5)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvspan(axes.get_xlim()[0], 1, color="red", alpha=0.08, label="optaxx is slower")

@@ -11,7 +11,7 @@ import optax
 
 import optaxx
 from benchmarks import harness, pytorch
-from benchmarks.harness import Case
+from benchmarks.harness import OURS, Case
 
 _LAYER = [(512, 512)] * 4 + [(512, 2048), (2048, 512), (2048,)] + [(512,)] * 9
 TREES = {
@@ -36,16 +36,13 @@ def compare(
 ) -> Case:
     params, grads, size = model(tree, dtype)
     contenders = {
-        "optaxx": harness.optimizer(ours, params, [grads]),
+        OURS: harness.optimizer(ours, params, [grads]),
         "optax": harness.optimizer(stock, params, [grads]),
     }
     if torch and pytorch.AVAILABLE:
         wide = optax.tree.cast(grads, jnp.float32)
         contenders["PyTorch"] = pytorch.adamw(params, wide, **torch)
-    # Read the gradients; read and write the weights and the state.
-    state = jax.eval_shape(ours.init, params)
-    kept = size + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    return Case(contenders, size, sum(g.nbytes for g in grads) + 2 * kept)
+    return Case(contenders, size)
 
 
 def compact(tx: Any) -> Case:
@@ -53,10 +50,12 @@ def compact(tx: Any) -> Case:
     wide, grads, size = model("transformer")
     params, half = optax.tree.cast((wide, grads), jnp.bfloat16)
     contenders = {
-        "optaxx": harness.optimizer(tx, params, [half]),
+        OURS: harness.optimizer(tx, params, [half]),
         "optax": harness.optimizer(CLIPPED[1], wide, [grads]),
     }
-    return Case(contenders | pytorch.eight_bit_adamw(params, half), size)
+    if pytorch.HAS_TORCHAO:
+        contenders["torchao"] = pytorch.eight_bit_adamw(params, half)
+    return Case(contenders, size, rounded=True)
 
 
 def stock_loss_scale(inner: Any) -> Any:
@@ -67,33 +66,21 @@ def stock_loss_scale(inner: Any) -> Any:
     return optax.chain(unscale, optax.apply_if_finite(inner, 100))
 
 
-def compile_time(ours: Any, stock: Any, dtype: Any = jnp.float32) -> Case:
-    params, grads, size = model("1,000 small leaves", dtype)
-
-    def contender(tx: Any) -> harness.Contender:
-        def build() -> None:
-            jax.clear_caches()
-            step = jax.jit(harness.stepper(tx), donate_argnums=(0, 1))
-            step.lower(params, jax.eval_shape(tx.init, params), grads).compile()
-
-        return harness.Contender(build)
-
-    return Case({"optaxx": contender(ours), "optax": contender(stock)}, size)
-
-
 def deberta_steps() -> tuple[Any, Any, Callable]:
     """Our optimizer, optax's, and optax's step.
 
     The weights are float16. Optax keeps the fast and slow ones in float32, and casts a copy.
     """
-    ours = optaxx.recipes.deberta(10**6, fp16=True, lookahead_k=5)
-    rate = optax.warmup_cosine_decay_schedule(0, 5e-5, 10**5, 10**6)
-    chain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.01))
-    stock = optax.lookahead(stock_loss_scale(chain), 5, 0.5)
+    ours = optaxx.recipes.deberta(0, learning_rate=1e-3, fp16=True, lookahead_k=5)
+    adamw = optax.adamw(1e-3, eps=1e-6, weight_decay=0.01)
+    stock = optax.lookahead(
+        stock_loss_scale(optax.chain(optax.clip_by_global_norm(1.0), adamw)), 5, 0.5
+    )
 
     def init(half: Any) -> Any:
+        """DeBERTa has no bias correction, and nor has optax after a million steps."""
         master = optax.LookaheadParams(*(optax.tree.cast(half, jnp.float32) for _ in range(2)))
-        return master, stock.init(master)
+        return master, optax.tree.set(stock.init(master), count=jnp.int32(10**6))
 
     def step(_: Any, state: Any, grads: Any) -> Any:
         master, state = harness.stepper(stock)(*state, grads)
@@ -106,10 +93,10 @@ def deberta() -> Case:
     wide, grads, size = model("transformer", jnp.float16)
     half, (ours, stock, step) = optax.tree.cast(wide, jnp.float16), deberta_steps()
     contenders = {
-        "optaxx": harness.optimizer(ours, half, [grads]),
-        "optax": harness.jitted(step, stock, half, [grads]),
+        OURS: harness.optimizer(ours, half, [grads]),
+        "optax": harness.jitted(step, stock, half, [grads], lambda _, state: state[0].fast),
     }
-    return Case(contenders, size, size // 2 + 2 * (size // 2 + 4 * size))
+    return Case(contenders, size)
 
 
 ADAMW = optaxx.adam(weight_decay=0.01), optax.adamw(1e-3, weight_decay=0.01)
@@ -133,22 +120,15 @@ COMPACT = {  # For bfloat16 weights and gradients.
 _scaled = partial(compare, *SCALED, dtype=jnp.float16, clip=True, scaler=True)
 
 CASES = {
-    "Adam": partial(compare, optaxx.adam(), optax.adam(1e-3)),
     "Adamax": partial(compare, optaxx.adamax(), optax.adamax(1e-3)),
     "AdamW": partial(compare, *ADAMW, clip=False),
     "AdamW, bfloat16 state": partial(compare, *BFLOAT16_STATE),
     "Clip + AdamW": partial(compare, *CLIPPED, clip=True),
     "Float16 step": _scaled,
-    "Float16 step, bfloat16 gradients": partial(_scaled, dtype=jnp.bfloat16),
     "Float16 step, odd shapes": partial(_scaled, tree="odd shapes"),
     "Float16 step, convolutions": partial(_scaled, tree="convolutions"),
     "Float16 step, 1,000 small leaves": partial(_scaled, tree="1,000 small leaves"),
     "LAMB": partial(compare, *LAMB),
-    "LAMB, odd shapes": partial(compare, *LAMB, tree="odd shapes"),
-    "LAMB, 1,000 small leaves": partial(compare, *LAMB, tree="1,000 small leaves"),
     "DeBERTa recipe, float16, lookahead": deberta,
-    **{name: partial(compact, tx) for name, tx in COMPACT.items()},
-    "Compile AdamW, 1,000 leaves": partial(compile_time, *ADAMW),
-    "Compile LAMB, 1,000 leaves": partial(compile_time, *LAMB),
-    "Compile float16 step, 1,000 leaves": partial(compile_time, *SCALED, jnp.float16),
+    **{name: partial(compact, COMPACT[name]) for name in COMPACT if "int8" in name},
 }

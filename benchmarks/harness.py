@@ -3,39 +3,60 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+
+import optaxx
+
+OURS = "optaxx"
+_CHECKED_STEPS = 3
+_SAMPLE = 2**22  # About how many of a leaf's weights are compared.
 
 
 class Contender(NamedTuple):
+    """One side's step, and the weights that it has reached."""
+
     step: Callable[[], object]  # Returns once the work is done.
-    temporaries: int | None = None
+    weights: Callable[[], Sequence[Any]]
+    scratch: int | None = None
 
 
 class Case(NamedTuple):
-    """Contenders by name, ours first, and the bytes that a step cannot avoid moving."""
+    """Contenders by name, ours first."""
 
     contenders: dict[str, Contender]
     model_bytes: int
-    floor_bytes: int | None = None
+    rounded: bool = False  # Whether some of them round their weights at random.
 
 
-def jitted(step: Callable, tx: Any, params: Any, inputs: Sequence[Any]) -> Contender:
-    """`step(params, state, input)`, donated, cycling through `inputs`."""
-    carry = jax.tree.map(jnp.copy, params), tx.init(params)
+def stream(batches: Sequence[Any]) -> Iterator[Any]:
+    """The batches in a cycle. The checked steps repeat the first, so lazy rules equal dense ones."""
+    return itertools.chain([batches[0]] * _CHECKED_STEPS, itertools.cycle(batches))
+
+
+def jitted(
+    step: Callable,
+    tx: Any,
+    params: Any,
+    batches: Sequence[Any],
+    weights: Callable = optaxx.get_master_weights,
+) -> Contender:
+    """`step(params, state, batch)`, donated. It returns those two, and then any other results."""
+    carry = [jax.tree.map(jnp.copy, params), tx.init(params)]
     donating = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
-    compiled = donating.lower(*carry, inputs[0]).compile()
-    stream = itertools.cycle(inputs)
+    compiled = donating.lower(*carry, batches[0]).compile()
+    upcoming = stream(batches)
 
     def run() -> None:
-        nonlocal carry
-        carry = jax.block_until_ready(compiled(*carry, next(stream)))
+        carry[:] = jax.block_until_ready(compiled(*carry, next(upcoming)))[:2]
 
-    return Contender(run, compiled.memory_analysis().temp_size_in_bytes)
+    scratch = compiled.memory_analysis().temp_size_in_bytes
+    return Contender(run, lambda: jax.tree.leaves(weights(*carry)), scratch)
 
 
 def stepper(tx: Any) -> Callable:
@@ -52,12 +73,32 @@ def optimizer(tx: Any, params: Any, grads: Sequence[Any]) -> Contender:
     return jitted(stepper(tx), tx, params, grads)
 
 
-def measure(
-    contenders: dict[str, Contender], rounds: int, warm_up: int = 1
-) -> dict[str, list[float]]:
+def check(case: Case) -> None:
+    """Raises unless a few steps move every contender's weights as they move ours."""
+    moves = {name: _move(x) for name, x in case.contenders.items()}
+    if case.rounded:  # The noise of rounding is not along optax's step, so compare that part.
+        moves = {name: np.vdot(move, moves["optax"]) for name, move in moves.items()}
+    for name, move in moves.items():
+        error = np.linalg.norm(move - moves[OURS]) / np.linalg.norm(move)
+        if not error < 0.01:
+            raise ValueError(f"{name} does other work than {OURS}: steps differ by {error:.1%}.")
+
+
+def _move(contender: Contender) -> np.ndarray:
+    def sample() -> np.ndarray:
+        leaves = [np.asarray(x) for x in contender.weights()]
+        return np.concatenate([x[:: x.size // _SAMPLE + 1].ravel() for x in leaves], dtype=float)
+
+    before = sample()
+    for _ in range(_CHECKED_STEPS):
+        contender.step()
+    return sample() - before
+
+
+def measure(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
     """Seconds a step, in each round. A turn lasts at least 0.2 s, and gives its median."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(warm_up + rounds):
+    for _ in range(rounds):
         for name, contender in contenders.items():
             time.sleep(0.05)  # Lets the previous contender's threads stop spinning.
             turn: list[float] = []
@@ -66,11 +107,4 @@ def measure(
                 contender.step()
                 turn.append(time.perf_counter() - start)
             times[name].append(statistics.median(turn))
-    return {name: seconds[warm_up:] for name, seconds in times.items()}
-
-
-def bandwidth() -> float:
-    """Bytes a second, read plus written, of adding one large array to another in place."""
-    x, y = jnp.zeros(2**26), jnp.ones(2**26)
-    add = jitted(lambda x, state, y: (x + y, state), optax.identity(), x, [y])
-    return 3 * x.nbytes / statistics.median(measure({"add": add}, 7)["add"])
+    return times

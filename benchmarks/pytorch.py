@@ -1,15 +1,14 @@
 """PyTorch's side of the comparisons, on the kind of device that JAX uses."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.harness import Contender
+from benchmarks.harness import Contender, stream
 
 try:
     import torch
@@ -23,20 +22,20 @@ AVAILABLE = torch is not None and (
 
 
 HAS_FBGEMM = AVAILABLE and DEVICE == "cpu" and find_spec("fbgemm_gpu") is not None
-EIGHT_BIT = [name for name in ("torchao", "bitsandbytes") if AVAILABLE and find_spec(name)]
+HAS_TORCHAO = AVAILABLE and find_spec("torchao") is not None
 
 
 def tensor(x: Any) -> Any:
     return torch.tensor(np.asarray(x), device=DEVICE)
 
 
-def contender(step: Callable[[], object]) -> Contender:
+def contender(step: Callable[[], object], weights: Sequence[Any]) -> Contender:
     def run() -> None:
         step()
         if DEVICE == "cuda":
             torch.cuda.synchronize()
 
-    return Contender(run)
+    return Contender(run, lambda: [w.detach().float().cpu() for w in weights])
 
 
 def adamw(params: Any, grads: Any, *, clip: bool, scaler: bool = False) -> Contender:
@@ -56,34 +55,34 @@ def adamw(params: Any, grads: Any, *, clip: bool, scaler: bool = False) -> Conte
         scale.step(fused)
         scale.update()
 
-    return contender(step)
+    return contender(step, weights)
 
 
 def sparse_adam(table: Any, batches: Sequence[tuple[Any, Any]]) -> Contender:
     """`SparseAdam` on uncoalesced gradients, as an embedding's backward pass gives them."""
     weight = tensor(table).requires_grad_()
     adam = torch.optim.SparseAdam([weight])
-    stream = itertools.cycle(
-        torch.sparse_coo_tensor(
-            tensor(ids)[None], tensor(rows), weight.shape, check_invariants=False
-        )
-        for ids, rows in batches
-    )
+    sparse = partial(torch.sparse_coo_tensor, size=weight.shape, check_invariants=False)
+    upcoming = stream([sparse(tensor(ids)[None], tensor(rows)) for ids, rows in batches])
 
     def step() -> None:
-        weight.grad = next(stream)
+        weight.grad = next(upcoming)
         adam.step()
 
-    return contender(step)
+    return contender(step, [weight])
 
 
 def fbgemm_tables(tables: Sequence[Any], rate: float, eps: float) -> Any:
-    """FBGEMM's tables, with these weights and its exact row-wise Adagrad."""
+    """FBGEMM's tables, with these weights and its exact row-wise Adagrad. It checks no ids."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     specs = [(*t.shape, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for t in tables]
     layer = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        specs, optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=rate, eps=eps
+        specs,
+        optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=rate,
+        eps=eps,
+        bounds_check_mode=ops.BoundsCheckMode.NONE,
     )
     for theirs, ours in zip(layer.split_embedding_weights(), tables, strict=True):
         theirs.copy_(tensor(ours))
@@ -96,22 +95,20 @@ def without_padding(ids: np.ndarray) -> tuple[Any, Any]:
     return tensor(ids[ids >= 0]).long(), tensor(offsets).long()
 
 
-def eight_bit_adamw(params: Any, grads: Any) -> dict[str, Contender]:
-    """The `AdamW8bit` of torchao and of bitsandbytes, if installed, on bfloat16 weights.
+def eight_bit_adamw(params: Any, grads: Any) -> Contender:
+    """Torchao's `AdamW8bit`, which `torch.compile` fuses, rounding bfloat16 weights at random.
 
-    Each has a clip before it, whose norm also serves as the overflow check.
+    It has a clip before it, whose norm also serves as the overflow check.
     """
+    from torchao.optim import AdamW8bit
 
-    def clipped(make: Callable) -> Contender:
-        weights = [tensor(p.astype("float32")).bfloat16().requires_grad_() for p in params]
-        for weight, grad in zip(weights, grads, strict=True):
-            weight.grad = tensor(grad.astype("float32")).bfloat16()
-        optimizer = make(weights, 1e-3, weight_decay=0.01)
+    weights = [tensor(p.astype("float32")).bfloat16().requires_grad_() for p in params]
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = tensor(grad.astype("float32")).bfloat16()
+    optimizer = AdamW8bit(weights, 1e-3, weight_decay=0.01, bf16_stochastic_round=True)
 
-        def step() -> None:
-            if torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
-                optimizer.step()
+    def step() -> None:
+        if torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
+            optimizer.step()
 
-        return contender(step)
-
-    return {name: clipped(import_module(f"{name}.optim").AdamW8bit) for name in EIGHT_BIT}
+    return contender(step, weights)

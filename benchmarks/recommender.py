@@ -1,6 +1,5 @@
 """A whole train step, forward pass included: seven past items and a candidate, to a click."""
 
-import itertools
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import optax
 
 import optaxx
 from benchmarks import harness, pytorch
-from benchmarks.harness import Case
+from benchmarks.harness import OURS, Case
 from benchmarks.sparse import draw_ids
 
 WIDTH, ITEMS, HIDDEN = 32, 8, 128
@@ -21,12 +20,13 @@ def loss(params: Any, batch: Any) -> jax.Array:
     ids, clicks = batch
     features = params["items"][ids].reshape(len(ids), -1)
     logits = jax.nn.relu(features @ params["hidden"]) @ params["output"]
-    return optax.sigmoid_binary_cross_entropy(logits, clicks).mean()
+    return optax.sigmoid_binary_cross_entropy(logits, clicks).sum()
 
 
 def in_jax(tx: Any, value_and_grad: Any, params: Any, batches: Any) -> harness.Contender:
     def step(params: Any, state: Any, batch: Any) -> Any:
-        return harness.stepper(tx)(params, state, value_and_grad(params, batch)[1])
+        value, grads = value_and_grad(params, batch)
+        return *harness.stepper(tx)(params, state, grads), value
 
     return harness.jitted(step, tx, params, jax.device_put(batches))
 
@@ -38,18 +38,19 @@ def in_pytorch(params: Any, batches: Any) -> harness.Contender:
         torch.optim.SparseAdam([p["items"]]),
         torch.optim.Adam([p["hidden"], p["output"]], fused=True),
     ]
-    stream = itertools.cycle(jax.tree.map(pytorch.tensor, batches))
+    upcoming = harness.stream(jax.tree.map(pytorch.tensor, batches))
+    entropy = torch.nn.BCEWithLogitsLoss(reduction="sum")
 
     def step() -> None:
-        ids, clicks = next(stream)
+        ids, clicks = next(upcoming)
         features = torch.nn.functional.embedding(ids, p["items"], sparse=True).flatten(1)
         logits = (features @ p["hidden"]).relu() @ p["output"]
-        torch.nn.functional.binary_cross_entropy_with_logits(logits, clicks).backward()
+        entropy(logits, clicks).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 
-    return pytorch.contender(step)
+    return pytorch.contender(step, jax.tree.leaves(p))
 
 
 def train_step(rows: int) -> Case:
@@ -60,7 +61,7 @@ def train_step(rows: int) -> Case:
     batches = [(x, rng.integers(2, size=len(x)).astype(np.float32)) for x in ids]
     sparse = optaxx.sparse_value_and_grad(loss, "items")
     contenders = {
-        "optaxx": in_jax(optaxx.lazy(optaxx.adam()), sparse, params, batches),
+        OURS: in_jax(optaxx.lazy(optaxx.adam()), sparse, params, batches),
         "optax": in_jax(optax.adam(1e-3), jax.value_and_grad(loss), params, batches),
     }
     if pytorch.AVAILABLE:
@@ -70,5 +71,5 @@ def train_step(rows: int) -> Case:
 
 CASES = {
     f"Recommender, {name} rows": partial(train_step, rows)
-    for name, rows in (("100k", 10**5), ("1M", 10**6), ("10M", 10**7))
+    for name, rows in (("100k", 10**5), ("1M", 10**6))
 }

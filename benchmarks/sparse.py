@@ -9,7 +9,7 @@ import optax
 
 import optaxx
 from benchmarks import harness, pytorch
-from benchmarks.harness import Case
+from benchmarks.harness import OURS, Case
 
 IDS, WIDTH = 4096, 64
 DEFERRED = (
@@ -24,8 +24,6 @@ def draw_ids(
 ) -> np.ndarray:
     if kind == "uniform":
         return rng.integers(rows, size=size)
-    if kind == "equal":
-        return np.full(size, rng.integers(rows))
     # Zipf with exponent 1.1, its ranks scattered over the table.
     return rng.zipf(1.1, size) % rows * 999_983 % rows
 
@@ -49,16 +47,15 @@ def dense_peers(tx: Any, table: Any, slices: list[Any]) -> dict[str, harness.Con
 
     return {
         "optax": harness.jitted(step, tx, table, slices),
-        "optax given the dense gradient": harness.optimizer(tx, table, [slices[0].to_dense()]),
+        "optax, ready": harness.optimizer(tx, table, [slices[0].to_dense()]),
     }
 
 
-def lazy_adam(kind: str = "Zipf", *, scaled: bool = False) -> Case:
+def lazy_adam(kind: str = "Zipf") -> Case:
     table, pairs, slices = problem(1_000_000, kind)
-    tx = optaxx.lazy(optaxx.adam())
-    ours = harness.optimizer(optaxx.dynamic_loss_scale(tx) if scaled else tx, table, slices)
-    contenders = {"optaxx": ours, **dense_peers(optax.adam(1e-3), table, slices)}
-    if pytorch.AVAILABLE and not scaled:
+    ours = harness.optimizer(optaxx.lazy(optaxx.adam()), table, slices)
+    contenders = {OURS: ours, **dense_peers(optax.adam(1e-3), table, slices)}
+    if pytorch.AVAILABLE:
         contenders["PyTorch"] = pytorch.sparse_adam(table, pairs)
     return Case(contenders, table.nbytes)
 
@@ -67,7 +64,7 @@ def half_table(dtype: Any) -> Case:
     table, _, slices = problem(1_000_000)
     tx = optaxx.master_weights(optaxx.lazy(optaxx.adam()))
     ours = harness.optimizer(tx, table.astype(dtype), slices)
-    return Case({"optaxx": ours, **dense_peers(optax.adam(1e-3), table, slices)}, table.nbytes)
+    return Case({OURS: ours, **dense_peers(optax.adam(1e-3), table, slices)}, table.nbytes)
 
 
 def averaged() -> Case:
@@ -81,18 +78,10 @@ def averaged() -> Case:
 
     stock = lazy._replace(init=lambda params: (lazy.init(params), jnp.copy(params)))
     contenders = {
-        "optaxx": harness.optimizer(optaxx.average_weights(lazy, 0.999), table, slices),
+        OURS: harness.optimizer(optaxx.average_weights(lazy, 0.999), table, slices),
         "optax": harness.jitted(step, stock, table, slices),
     }
     return Case(contenders, table.nbytes)
-
-
-def table_size() -> Case:
-    contenders = {}
-    for name, rows in (("optaxx", 3_000_000), ("itself at 300k", 300_000)):
-        table, _, slices = problem(rows)
-        contenders[name] = harness.optimizer(optaxx.lazy(optaxx.adam()), table, slices)
-    return Case(contenders, 3_000_000 * WIDTH * 4)
 
 
 def deferred(tx: Any, stock: Any) -> Case:
@@ -102,18 +91,15 @@ def deferred(tx: Any, stock: Any) -> Case:
         params, state = optaxx.catch_up(params, state, {"table": grads.indices})
         return harness.stepper(tx)(params, state, {"table": grads})
 
-    ours = harness.jitted(step, tx, {"table": table}, slices)
-    return Case({"optaxx": ours, **dense_peers(stock, table, slices)}, table.nbytes)
+    ours = harness.jitted(step, tx, {"table": table}, slices, lambda *x: optaxx.catch_up(*x)[0])
+    return Case({OURS: ours, **dense_peers(stock, table, slices)}, table.nbytes)
 
 
 CASES = {
     "Lazy Adam, Zipf ids": lazy_adam,
     "Lazy Adam, uniform ids": partial(lazy_adam, "uniform"),
-    "Lazy Adam, equal ids": partial(lazy_adam, "equal"),
-    "Lazy Adam, loss scale": partial(lazy_adam, scaled=True),
     "Lazy Adam, float16 table, master": partial(half_table, jnp.float16),
     "Lazy Adam, bfloat16 table, master": partial(half_table, jnp.bfloat16),
-    "Lazy Adam, 3M rows": table_size,
     "Lazy Adam, averaged": averaged,
     "Deferred momentum, with catch_up": partial(deferred, *DEFERRED),
     "Deferred AdamW, with catch_up": partial(deferred, *DEFERRED_ADAM),

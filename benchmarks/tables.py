@@ -1,6 +1,8 @@
-"""Whole steps of row-wise Adagrad on tables and bags, beside FBGEMM's fused kernels."""
+"""Whole steps of row-wise Adagrad on tables and bags, beside FBGEMM's fused kernels.
 
-import itertools
+Both sides return the pooled rows, take those as their own gradient, and step.
+"""
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 import optaxx
 from benchmarks import harness, pytorch
-from benchmarks.harness import Case
+from benchmarks.harness import OURS, Case
 from benchmarks.sparse import WIDTH, draw_ids
 
 RATE, EPS = 0.01, 1e-8
@@ -24,25 +26,34 @@ def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def train_step(tx: Any, look_up: Callable = look_up) -> Callable:
-    """The loss is half the sum of the squares of what was looked up."""
+    """The gradient of half a sum of squares is what was squared."""
 
-    def loss(tables: list[jax.Array], ids: jax.Array) -> jax.Array:
-        return sum((look_up(t, i) ** 2).sum() / 2 for t, i in zip(tables, ids, strict=True))
+    def loss(tables: list[jax.Array], ids: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        pooled = [look_up(table, own) for table, own in zip(tables, ids, strict=True)]
+        return sum((rows**2).sum() / 2 for rows in pooled), pooled
 
     def step(tables: list[jax.Array], state: Any, ids: jax.Array) -> Any:
-        grads = optaxx.sparse_value_and_grad(loss, True)(tables, ids)[1]
-        return harness.stepper(tx)(tables, state, grads)
+        tables, state = optaxx.catch_up(tables, state, {str(i): x for i, x in enumerate(ids)})
+        (_, pooled), grads = optaxx.sparse_value_and_grad(loss, True, has_aux=True)(tables, ids)
+        return *harness.stepper(tx)(tables, state, grads), pooled
 
     return step
 
 
-def problem(sizes: Sequence[int], bags: int, bag: int, full: float = 1.0) -> tuple[list, list]:
+def problem(
+    sizes: Sequence[int],
+    bags: int,
+    bag: int,
+    full: float = 1.0,
+    width: int = WIDTH,
+    kind: str = "Zipf",
+) -> tuple[list, list]:
     """Tables, and 16 batches of shape `[tables, bags, bag]`, in which padding is -1."""
     rng = np.random.default_rng(0)
-    tables = [jnp.asarray(rng.random((rows, WIDTH), np.float32)) for rows in sizes]
+    tables = [jnp.asarray(rng.random((rows, width), np.float32)) for rows in sizes]
     batches = []
     for _ in range(16):
-        ids = np.stack([draw_ids(rng, rows, size=(bags, bag)) for rows in sizes])
+        ids = np.stack([draw_ids(rng, rows, kind, (bags, bag)) for rows in sizes])
         lengths = rng.binomial(bag, full, (len(sizes), bags, 1))
         batches.append(np.where(np.arange(bag) < lengths, ids, -1).astype(np.int32))
     return tables, batches
@@ -51,49 +62,32 @@ def problem(sizes: Sequence[int], bags: int, bag: int, full: float = 1.0) -> tup
 def in_fbgemm(tables: Sequence[Any], batches: Sequence[np.ndarray]) -> harness.Contender:
     """One fused operator for all the tables. It updates them in its backward pass."""
     layer = pytorch.fbgemm_tables(tables, RATE, EPS)
-    stream = itertools.cycle([pytorch.without_padding(ids) for ids in batches])
-    return pytorch.contender(lambda: (layer(*next(stream)).square().sum() / 2).backward())
+    upcoming = harness.stream([pytorch.without_padding(ids) for ids in batches])
+
+    def step() -> None:
+        pooled = layer(*next(upcoming))
+        pooled.backward(pooled.detach())
+
+    return pytorch.contender(step, layer.split_embedding_weights())
 
 
-def compare(sizes: Sequence[int], bags: int, bag: int, full: float = 1.0) -> Case:
-    tables, batches = problem(sizes, bags, bag, full)
-    ours = partial(harness.jitted, train_step(ADAGRAD), ADAGRAD, tables)
-    contenders = {"optaxx": ours(jax.device_put(batches))}
-    if pytorch.HAS_FBGEMM:
-        contenders["FBGEMM"] = in_fbgemm(tables, batches)
-    if full < 1:
-        unpadded = problem(sizes, bags, round(bag * full))[1]
-        contenders["itself without padding"] = ours(jax.device_put(unpadded))
-    return Case(contenders, sum(table.nbytes for table in tables))
-
-
-def table_size() -> Case:
-    contenders = {}
-    for name, rows in (("optaxx", 10_000_000), ("itself at 1M", 1_000_000)):
-        tables, batches = problem([rows], 4096, 20)
-        contenders[name] = harness.jitted(
-            train_step(ADAGRAD), ADAGRAD, tables, jax.device_put(batches)
-        )
-    return Case(contenders, 10_000_000 * WIDTH * 4)
-
-
-def compile_time() -> Case:
-    tables, batches = problem(MANY, 2048, 1)
-
-    def build() -> None:
-        jax.clear_caches()
-        step = jax.jit(train_step(ADAGRAD), donate_argnums=(0, 1))
-        step.lower(tables, jax.eval_shape(ADAGRAD.init, tables), batches[0]).compile()
-
-    return Case({"optaxx": harness.Contender(build)}, 1)
+def compare(*args: Any, **options: Any) -> Case:
+    """Takes the arguments of `problem`."""
+    tables, batches = problem(*args, **options)
+    ours = harness.jitted(train_step(ADAGRAD), ADAGRAD, tables, jax.device_put(batches))
+    peers = {"FBGEMM": in_fbgemm(tables, batches)} if pytorch.HAS_FBGEMM else {}
+    return Case({OURS: ours, **peers}, sum(table.nbytes for table in tables))
 
 
 CASES = {
-    "Adagrad, one table, 4,096 ids": partial(compare, [10**6], 4096, 1),
-    "Adagrad, 26 tables, 2,048 ids each": partial(compare, MANY, 2048, 1),
-    "Adagrad, one table, 4,096 bags of 20": partial(compare, [10**6], 4096, 20),
-    "Adagrad, the same bags 20% full": partial(compare, [10**6], 4096, 20, 0.2),
-    "Adagrad, 26 tables, 2,048 bags of 8 each": partial(compare, MANY, 2048, 8),
-    "Adagrad, bags of 20, 10M rows": table_size,
-    "Compile Adagrad, 26 tables": compile_time,
+    "One table, 4,096 ids": partial(compare, [10**6], 4096, 1),
+    "One table, 16,384 uniform ids, 128 wide": partial(
+        compare, [10**6], 16384, 1, width=128, kind="uniform"
+    ),
+    "26 tables, 2,048 ids each": partial(compare, MANY, 2048, 1),
+    "26 tables, 512 ids each, 16 wide": partial(compare, MANY, 512, 1, width=16),
+    "One table, 4,096 bags of 20": partial(compare, [10**6], 4096, 20),
+    "The same bags, 20% full": partial(compare, [10**6], 4096, 20, 0.2),
+    "10M rows, 1,024 bags of 50, 32 wide": partial(compare, [10**7], 1024, 50, width=32),
+    "26 tables, 2,048 bags of 8 each": partial(compare, MANY, 2048, 8),
 }
