@@ -33,7 +33,9 @@ def publish(results: report.Results) -> None:
     lines = (f"{json.dumps(name)}: {json.dumps(result)}" for name, result in known.items())
     pages.write(RESULTS, "{\n" + ",\n".join(lines) + "\n}\n")
     pages.update(report.PAGES, report.blocks(known))
-    chart.save(pages.ROOT / "docs/performance.png", {k: report.ratios(known[k]) for k in runs.STEPS})
+    chart.save(
+        pages.ROOT / "docs/performance.png", {k: report.ratios(known[k]) for k in runs.STEPS}
+    )
 
 
 def main() -> None:

@@ -90,13 +90,6 @@ def passes_over_the_table(program):
     return set(kernels) - {"fusion", "scatter"}
 
 
-def skip_if_xla_converts_bfloat16_tables():
-    table = jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.bfloat16)
-    bare = h.compiled(lambda table, ids: table.at[ids].set(0), table, jnp.arange(8), donate=0)
-    if passes_over_the_table(bare):
-        pytest.skip(f"JAX {jax.__version__} converts a whole bfloat16 table to write a row of it")
-
-
 SPARSE = {
     "lazy": (ox.lazy(ox.adam()), jnp.float32),
     "stock": (ox.lazy(optax.adamw(0.1)), jnp.float32),
@@ -127,7 +120,7 @@ SPARSE = {
 @pytest.mark.slow
 def test_sparse_steps_have_no_table_sized_temporary_or_pass(name):
     if "bfloat16" in name:
-        skip_if_xla_converts_bfloat16_tables()
+        h.skip_if_xla_converts_bfloat16_tables()
     tx, dtype = SPARSE[name]
     table = jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)
     grads = ox.IndexedSlices(jnp.arange(4096), jnp.ones((4096, WIDTH), dtype), table.shape)

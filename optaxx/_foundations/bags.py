@@ -10,7 +10,6 @@ from jax.sharding import AbstractMesh
 
 from optaxx._foundations import cpu, duplicates, meshes, rows
 from optaxx._foundations.dtypes import abs_square
-from optaxx._foundations.duplicates import Repeats
 from optaxx._foundations.meshes import Axes
 
 _BLOCK_BYTES = 2**22  # Small enough to stay in a CPU's cache.
@@ -23,7 +22,7 @@ class Bags(NamedTuple):
     values: jax.Array
     weights: jax.Array | None = None
 
-    def unstacked(self, axes: Axes, mesh: AbstractMesh, size: int) -> "Bags":
+    def unstacked(self, axes: Axes, mesh: AbstractMesh) -> "Bags":
         """Bags whose arrays may have several leading axes, with one, split over `axes`.
 
         Their order may change. Padding is added if the devices cannot have equally many.
@@ -44,7 +43,7 @@ class Bags(NamedTuple):
             return meshes.reshard(x, meshes.inserted(rest, 0, [axes]), mesh)
 
         return Bags(
-            move(self.ids, [()], size),
+            move(self.ids, [()], int(rows.PADDING)),
             move(self.values, meshes.spec_of(self.values)[lead:], 0),
             None if self.weights is None else move(self.weights, [()], 0),
         )
@@ -89,45 +88,59 @@ class Bags(NamedTuple):
         columns = self.ids.T, None if self.weights is None else self.weights.T
         return jax.lax.scan(add_column, table, columns)[0]
 
-    def merge(self, size: int, repeats: Repeats | None) -> tuple[jax.Array, jax.Array]:
-        """The distinct ids, padded at the end, and the sum of the slices of each.
-
-        Unless their `repeats` are given, the ids are sorted to find those.
-        """
-        if repeats:
-            return repeats[0], self.renumbered(repeats).add_to(self._zeros(len(repeats[0])))
+    def merge_by_sorting(self, size: int) -> tuple[jax.Array, jax.Array]:
+        """The distinct ids, in order and padded at the end, and the sum of the slices of each."""
         ids, slices = self.flat()
         if not ids.size:
             return ids, slices
         specs = tuple(meshes.partition(meshes.spec_of(x)) for x in (ids, slices))
         return meshes.on_shards(functools.partial(duplicates.summed, size=size), specs, ids, slices)
 
-    def renumbered(self, repeats: Repeats) -> "Bags":
-        """These bags, with each id replaced by its place among the distinct ones."""
-        return self._replace(ids=repeats[1].reshape(self.ids.shape))
+    def merge_by_hashing(self, size: int) -> tuple[jax.Array, jax.Array]:
+        """The same in no order, for a CPU."""
+        ids, placed = self.renumbered(size)
+        return ids, placed.add_to(self._zeros(len(ids)))
+
+    def renumbered(self, size: int) -> tuple[jax.Array, "Bags"]:
+        """The distinct ids, and these bags with each id replaced by its place among those."""
+        # Column by column, as `embedding_bag` and `add_to` go, so that the transposes cancel.
+        ids, places = duplicates.by_hashing(self.ids.T.ravel(), size)
+        return ids, self._replace(ids=places.reshape(self.ids.shape[::-1]).T)
 
     def mean_squares(self, size: int) -> jax.Array:
         """The mean square of each row of the sum of `renumbered` bags, which has `size` rows.
 
-        The rows are summed a block at a time, and only as many blocks as the batch fills.
+        Most rows are listed once, and have the mean square of their bag. Only the others are
+        summed: a block at a time, and only as many blocks as they fill.
         """
-        length = min(size, max(_BLOCK_BYTES // self.values[0].nbytes, 1))
-        used = jnp.where(self.ids < size, self.ids, -1).max() + 1
+        most = self.ids.size // 2
+        length = max(min(-(-most // 4), _BLOCK_BYTES // self.values[0].nbytes), 1)
+        places = self.ids.T.ravel()
+        own = _mean_squares(self.values) * abs_square(self._weights_or_ones().T)
+        both = jnp.stack([jnp.ones_like(own).ravel(), own.ravel()], axis=1)
+        tally = rows.add(jnp.zeros_like(both, shape=(size, 2)), places, both, 0, merged=False)
+        ranks, shared = duplicates.numbered(tally[:, 0] > 1)
+        ids = ranks.at[places].get(mode="fill", fill_value=most).reshape(own.shape)
 
-        def measure(start: jax.Array) -> jax.Array:
-            ids = jnp.where((self.ids >= start) & (self.ids < size), self.ids - start, length)
-            block = self._replace(ids=ids).add_to(self._zeros(length))
-            return abs_square(block).reshape(length, -1).mean(1)
+        def measure(i: jax.Array, found: jax.Array) -> jax.Array:
+            here = jnp.where(ids >= i * length, ids - i * length, length)
+            block = self._replace(ids=here.T).add_to(self._zeros(length))
+            return found.at[i].set(_mean_squares(block))
 
-        def unless_empty(start: jax.Array) -> jax.Array:
-            zeros = jnp.zeros_like(self.values.real, shape=length)
-            return jax.lax.cond(start < used, measure, lambda _: zeros, start)
+        found = jnp.zeros_like(own, shape=(-(-most // length), length))
+        found = jax.lax.fori_loop(0, -(-shared // length), measure, found).ravel()
+        return jnp.where(ranks == rows.PADDING, tally[:, 1], found.at[ranks].get(mode="clip"))
 
-        # A loop even for one block: XLA reuses memory between loops, but not outside them.
-        return jax.lax.map(unless_empty, jnp.arange(0, size, length, jnp.int32)).ravel()[:size]
+    def _weights_or_ones(self) -> jax.Array:
+        ones = jnp.ones_like(self.values.real, shape=self.ids.shape)
+        return ones if self.weights is None else self.weights.astype(self.values.dtype)
 
     def _zeros(self, length: int) -> jax.Array:
         return jnp.zeros_like(self.values, shape=(length, *self.values.shape[1:]))
+
+
+def _mean_squares(x: jax.Array) -> jax.Array:
+    return abs_square(x).reshape(len(x), -1).mean(1)
 
 
 def _weighted(values: jax.Array, weights: jax.Array | None) -> jax.Array:

@@ -1,5 +1,6 @@
 """The boxes in which Flax keeps arrays: `nnx.Variable`, in all its kinds, and `nn.Partitioned`."""
 
+import functools
 from typing import Protocol, cast
 
 import jax
@@ -58,7 +59,12 @@ def is_box(x: object) -> bool:
 
 def is_a(x: object, package: str, endings: str | tuple[str, ...]) -> bool:
     """`isinstance` by name, since neither Flax nor Equinox is a dependency."""
+    return _descends(type(x), package, endings)
+
+
+@functools.lru_cache(maxsize=1024)
+def _descends(kind: type, package: str, endings: str | tuple[str, ...]) -> bool:
     return any(
         base.__module__.startswith(package) and base.__name__.endswith(endings)
-        for base in type(x).__mro__
+        for base in kind.__mro__
     )

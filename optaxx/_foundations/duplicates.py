@@ -1,20 +1,22 @@
 """Finding the repeats among valid ids."""
 
-import itertools
-from collections.abc import Sequence
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optaxx._foundations.rows import PADDING
+
 Repeats = tuple[jax.Array, jax.Array]
-"""The distinct ids, padded at the end, and the place of each id among those.
+"""The distinct ids, with padding, and the place of each id among those.
 
 The place of padding is past the end.
 """
 
 # Slots for each id. More would mean fewer collisions, but more memory to clear.
 _DIRECT_SLOTS, _HASHED_SLOTS = 32, 6
+_LINES = 32
 _GOLDEN = np.uint32(0x9E3779B1)  # Knuth's multiplier, near 2**32 over the golden ratio.
 
 
@@ -48,62 +50,58 @@ def scrambled(ids: jax.Array) -> jax.Array:
     return ids.astype(jnp.uint32) * _GOLDEN
 
 
-def by_hashing(ids: Sequence[jax.Array], sizes: Sequence[int]) -> list[Repeats]:
-    """For the ids of several tables, in any order. On a CPU this is much faster than a sort.
+def by_hashing(ids: jax.Array, size: int) -> Repeats:
+    """For ids in any order. On a CPU this is much faster than a sort.
 
-    The tables are taken as one long one, so that the program does not grow with their number.
+    Padding must be `PADDING`, and comes out anywhere among the distinct ids. The table's size
+    only chooses a power of two, so many tables share one trace, and XLA compiles each loop once.
     """
-    total = sum(sizes)
-    if total >= 2**31:
-        return [by_hashing([x], [size])[0] for x, size in zip(ids, sizes, strict=True)]
-    first_rows = itertools.accumulate(sizes, initial=0)
-    tables = zip(ids, sizes, first_rows, strict=False)
-    joined = jnp.concatenate([jnp.where(x < size, x + first, total) for x, size, first in tables])
-    n, real, leader = len(joined), joined < total, _leaders(joined, total)
-    leads = real & (leader == jnp.arange(n))
-
-    # Each table's distinct ids go at the start of its own stretch of one array.
-    lengths = np.array([len(x) for x in ids])
-    starts, seen = np.cumsum(lengths) - lengths, jnp.cumsum(leads, dtype=jnp.int32)
-    table = sum(jnp.arange(n) >= start for start in starts[1:].tolist())
-    earlier = seen[starts] - leads[starts]
-    place = seen - 1 - earlier[table]
-    stretch = jnp.where(leads, place + jnp.asarray(starts)[table], n)
-    distinct = _set(jnp.full_like(joined, 2**31 - 1), stretch, jnp.concatenate(ids))
-    place = jnp.where(real, _get(place, leader), n)
-    return [
-        (
-            jnp.minimum(distinct[start : start + min(length, size)], size),
-            place[start : start + length],
-        )
-        for start, length, size in zip(starts.tolist(), lengths.tolist(), sizes, strict=True)
-    ]
+    bits = max((size - 1).bit_length(), 1)
+    if 2**bits <= len(ids):
+        return _set(jnp.full_like(ids, PADDING, shape=2**bits), ids, ids), ids
+    if 2**bits <= _DIRECT_SLOTS * len(ids):
+        return _by_leader(ids, bits, np.uint32(2 ** (32 - bits)))  # Each id is its own slot.
+    return _by_leader(ids, min((_HASHED_SLOTS * len(ids)).bit_length(), 30), _GOLDEN)
 
 
-def _leaders(ids: jax.Array, size: int) -> jax.Array:
-    """For each id, the position of one that equals it, and the same for all that do.
+@functools.partial(jax.jit, static_argnames="bits")
+def _by_leader(ids: jax.Array, bits: int, factor: np.uint32) -> Repeats:
+    """Of equal ids, one is the leader and stays where it is. The others become padding.
 
-    Each id writes its position into a slot, and reads back the position that won. A small table
-    has a slot for every row. In a large one, ids that lose their slot to another id try again,
-    with another hash.
+    Each id writes its position into a slot, and reads back the position that won. Ids that lose
+    their slot to another id try again, with another hash. `[7, 3, 7]` may give `[PADDING, 3, 7]`,
+    and the places `[2, 1, 2]`.
     """
     position = jnp.arange(len(ids), dtype=jnp.int32)
-    if size <= _DIRECT_SLOTS * len(ids):
-        return _get(_set(jnp.zeros_like(ids, shape=size), ids, position), ids)
-    bits = min((_HASHED_SLOTS * len(ids)).bit_length(), 30)
 
     def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        winners, leader, factor = carry
+        winners, ids, leader, factor = carry
+        waits = (leader < 0) & (ids != PADDING)
         slot = ((ids.astype(jnp.uint32) * factor) >> (32 - bits)).astype(jnp.int32)
-        slot = jnp.where(leader < 0, slot, 2**bits)
-        winners = _set(winners, slot, position)
+        winners = _set(winners, jnp.where(waits, slot, PADDING), position)
         winner = _get(winners, slot)
-        leader = jnp.where((leader < 0) & (_get(ids, winner) == ids), winner, leader)
-        return winners, leader, factor * _GOLDEN
+        leader = jnp.where(waits & (_get(ids, winner) == ids), winner, leader)
+        follows = (leader >= 0) & (leader != position)
+        return winners, jnp.where(follows, PADDING, ids), leader, factor * _GOLDEN
 
-    unled = jnp.where(ids < size, -1, position)
-    start = jnp.zeros_like(ids, shape=2**bits), unled, jnp.uint32(_GOLDEN)
-    return jax.lax.while_loop(lambda carry: (carry[1] < 0).any(), attempt, start)[1]
+    def unfinished(carry: tuple[jax.Array, ...]) -> jax.Array:
+        return ((carry[2] < 0) & (carry[1] != PADDING)).any()
+
+    start = jnp.zeros_like(ids, shape=2**bits), ids, jnp.full_like(ids, -1), jnp.asarray(factor)
+    _, distinct, leader, _ = jax.lax.while_loop(unfinished, attempt, start)
+    return distinct, jnp.where(leader < 0, PADDING, leader)
+
+
+def numbered(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A different number from 0 up for each true flag, `PADDING` for the others, and their count.
+
+    On a CPU, a matrix product sums short runs much faster than `cumsum` does.
+    """
+    grid = jnp.pad(flags, (0, -len(flags) % _LINES)).astype(jnp.float32).reshape(_LINES, -1)
+    so_far = (np.tri(_LINES, dtype=np.float32) @ grid).astype(jnp.int32)
+    ends = jnp.cumsum(so_far[-1], dtype=jnp.int32)
+    numbers = (ends[None] - so_far).ravel()[: len(flags)]
+    return jnp.where(flags, numbers, PADDING), ends[-1]
 
 
 def _sorted(ids: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,6 @@
 """One kind of mask, for every argument that selects leaves."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, cast
@@ -32,19 +33,21 @@ def select(name: str, mask: Mask, tree: Tree) -> list[bool]:
     """
     if mask is None:
         return [True] * len(jax.tree.leaves(tree, is_leaf=paths.is_leaf))
-    leaves = paths.flatten(tree)
+    return select_among(name, mask, tree, paths.flatten(tree))
+
+
+def select_among(
+    name: str, mask: Mask, tree: Tree, leaves: Sequence[tuple[paths.Path, object]]
+) -> list[bool]:
+    """`select`, for many masks that share one `paths.flatten(tree)`."""
     if not any(is_float(leaf) for _, leaf in leaves):
         return [False] * len(leaves)
-    # A mask may name leaves that another parameter group holds.
-    known = [path for path, x in paths.flatten(tree, hidden=True) if x is not None]
     mask = check(name, mask)
     if isinstance(mask, re.Pattern):
-        if not any(mask.search(paths.dotted(path)) for path in known):
-            raise ValueError(
-                f"{name}={mask.pattern!r} matches no leaf. The paths are "
-                f"{paths.preview(map(paths.dotted, known))}."
-            )
-        return [bool(mask.search(paths.dotted(path))) for path, _ in leaves]
+        chosen = [bool(mask.search(paths.dotted(path))) for path, _ in leaves]
+        if not any(x is not None for _, x in itertools.compress(leaves, chosen)):
+            _require_match(name, mask, tree)
+        return chosen
     if _is_function(mask):
         mask = cast(Callable[[Tree], Tree], mask)(
             jax.tree.map(_dense_stand_in, tree, is_leaf=is_sparse)
@@ -56,6 +59,15 @@ def select(name: str, mask: Mask, tree: Tree) -> list[bool]:
 def as_tree(flags: Sequence[object], tree: Tree) -> Tree:
     """Puts one value for each leaf, in the order of `select`, into the shape of `tree`."""
     return jax.tree.structure(tree, is_leaf=paths.is_leaf).unflatten(flags)
+
+
+def _require_match(name: str, mask: re.Pattern[str], tree: Tree) -> None:
+    """A mask may name only leaves that another parameter group holds."""
+    known = [paths.dotted(path) for path, x in paths.flatten(tree, hidden=True) if x is not None]
+    if not any(map(mask.search, known)):
+        raise ValueError(
+            f"{name}={mask.pattern!r} matches no leaf. The paths are {paths.preview(known)}."
+        )
 
 
 def _flag(name: str, flags: dict[paths.Path, object], path: paths.Path) -> bool:

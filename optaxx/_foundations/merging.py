@@ -1,16 +1,13 @@
 """Summing the slices that have the same id."""
 
-from collections.abc import Iterable, Sequence
 from typing import cast
 
-from optaxx._foundations import duplicates, exchange, meshes
+from optaxx._foundations import exchange, meshes
 from optaxx._foundations.bags import Bags
 from optaxx._foundations.dtypes import is_half, widen
-from optaxx._foundations.duplicates import Repeats
 from optaxx._foundations.slices import (
     IndexedSlices,
     L,
-    Leaf,
     _Merged,
     flattened,
     from_bags,
@@ -20,18 +17,7 @@ from optaxx._foundations.slices import (
 )
 
 
-def repeats_of(leaves: Sequence[Leaf]) -> list[Repeats | None]:
-    """On a lone CPU, the repeated ids of each sparse leaf that may have any, found in one go."""
-    tables = {i: x for i, x in enumerate(leaves) if is_sparse(x) and x._is_worth_hashing()}
-    ids, sizes = (
-        [x._bags().ids.ravel() for x in tables.values()],
-        [x.shape[x.axis] for x in tables.values()],
-    )
-    found = dict(zip(tables, duplicates.by_hashing(ids, sizes) if tables else (), strict=True))
-    return [found.get(i) for i in range(len(leaves))]
-
-
-def coalesced(x: L, repeats: Repeats | None = None) -> L:
+def coalesced(x: L) -> L:
     """A sparse leaf widened and with its duplicates merged, in any order; a dense one as it is."""
     if not is_sparse(x):
         return x
@@ -40,18 +26,12 @@ def coalesced(x: L, repeats: Repeats | None = None) -> L:
     axes, mesh = meshes.axes_of(x._keys), meshes.mesh_of(x._keys)
     if meshes.size(mesh, axes) > 1 and x._keys.size:  # No device needs to see all the ids.
         return cast(L, from_answers(exchange.merge(*flattened(x, axes, mesh), x.shape[x.axis]), x))
-    return cast(L, in_order(x, repeats))
+    return cast(L, in_order(x))
 
 
-def in_order(x: IndexedSlices, repeats: Repeats | None = None) -> IndexedSlices:
+def in_order(x: IndexedSlices) -> IndexedSlices:
     """Like `coalesced`, with the ids on every device, and as `rows.put` wants them."""
-    return x._in_order(repeats)
-
-
-def all_coalesced(leaves: Iterable[Leaf]) -> list[Leaf]:
-    """`coalesced` of each leaf. For many tables this is a much shorter program."""
-    leaves = list(leaves)
-    return list(map(coalesced, leaves, repeats_of(leaves)))
+    return x._in_order()
 
 
 def from_answers(answers: exchange.Answers, asked: IndexedSlices) -> IndexedSlices:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from optaxx._foundations import accelerators, meshes, rows
+from optaxx._foundations import accelerators, cpu, meshes, rows
 from optaxx._foundations.meshes import Axes
 
 
@@ -43,8 +43,8 @@ class Split(NamedTuple):
 class Rows:
     """Distinct rows of a table, and of the arrays of its state.
 
-    Without a `split`, the ids are as `rows.put` wants them. With one, there is an equal number
-    for each run, and those of each run are.
+    Without a `split`, the ids are as `rows.put` wants them, and padding is `rows.PADDING`. With
+    one, there is an equal number for each run, and those of each run are as `rows.put` wants.
     """
 
     ids: jax.Array
@@ -55,12 +55,14 @@ class Rows:
         """The same rows of an array that has them on another axis."""
         return dataclasses.replace(self, axis=axis)
 
-    def unless(self, skip: jax.Array | None, size: int) -> "Rows":
-        """These rows of a table of `size` rows, or only padding if `skip` is true."""
-        ids = self.ids if skip is None else jnp.where(skip, size, self.ids)
+    def unless(self, skip: jax.Array | None) -> "Rows":
+        """These rows, or only padding if `skip` is true."""
+        ids = self.ids if skip is None else jnp.where(skip, rows.PADDING, self.ids)
         return dataclasses.replace(self, ids=ids)
 
     def take(self, table: jax.Array) -> jax.Array:
+        if cpu.is_lone(self.ids):
+            return rows.take_on_cpu(jnp.asarray(table), self.ids, self.axis)
         return self._by_run(lambda table, ids: rows.take(table, ids, self.axis), table)
 
     def put(self, table: jax.Array, values: jax.Array) -> jax.Array:

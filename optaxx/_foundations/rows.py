@@ -1,4 +1,4 @@
-"""Reading and writing rows by id. An id equal to the row count is padding.
+"""Reading and writing rows by id. An id that is past the last row is padding.
 
 Padding is never -1, which wraps around even under `mode="drop"`.
 """
@@ -15,6 +15,9 @@ from jax.typing import ArrayLike
 
 from optaxx._foundations import accelerators, cpu, meshes
 
+PADDING = np.int32(2**31 - 1)
+"""Padding in any table. A loop that does not name its table's size can serve many tables."""
+
 
 def valid_ids(indices: ArrayLike | Sequence[object], size: int, name: str = "indices") -> jax.Array:
     """Returns int32 ids, with those outside `[0, size)` turned into padding."""
@@ -27,6 +30,11 @@ def valid_ids(indices: ArrayLike | Sequence[object], size: int, name: str = "ind
         raise TypeError(f"{name} must be integers, got {ids.dtype}.")
     valid = (ids >= 0) & (ids <= min(size - 1, jnp.iinfo(ids.dtype).max))
     return jnp.asarray(xp.where(valid, ids.astype(np.int32), np.int32(size)))
+
+
+def padded(ids: jax.Array, size: int) -> jax.Array:
+    """Valid ids, with `PADDING` for their padding."""
+    return jnp.where(ids < size, ids, PADDING)
 
 
 def look_up(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
@@ -49,10 +57,17 @@ def take(table: jax.Array, ids: jax.Array, axis: int = 0) -> jax.Array:
     return look_up(table, ids, axis)
 
 
+def take_on_cpu(table: jax.Array, ids: jax.Array, axis: int) -> jax.Array:
+    """`take` for a vector of ids whose padding is `PADDING`."""
+    found = table.at[_index(ids, axis)].get(mode="clip", wrap_negative_indices=False)
+    real = jax.lax.broadcast_in_dim(ids != PADDING, found.shape, (axis,))
+    return jax.lax.select(real, found, jnp.zeros_like(found))
+
+
 def put(table: jax.Array, ids: jax.Array, values: jax.Array, axis: int = 0) -> jax.Array:
     """`table` with the slices at `ids` overwritten.
 
-    The ids must be distinct, with any padding at the end, and except on a lone CPU, sorted.
+    The ids must be distinct, and except on a lone CPU, sorted, with any padding at the end.
     """
     table = jnp.asarray(table)
     ids, options = _scatter(table, ids, axis, merged=True)
@@ -101,7 +116,7 @@ def _scatter(
     cpu.warn_if_converted(table, ids)
     size = table.shape[axis]
     distinct = merged and size + ids.size < 2**31
-    if distinct:  # Even the padding.
+    if distinct and not cpu.is_lone_device():  # Even the padding.
         ids = jnp.where(ids < size, ids, size + jnp.arange(ids.size, dtype=jnp.int32))
     return ids, _ScatterOptions(
         mode="drop",

@@ -10,10 +10,9 @@ import numpy as np
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
-from optaxx._foundations import cpu, duplicates, exchange, meshes, rows
+from optaxx._foundations import cpu, exchange, meshes, rows
 from optaxx._foundations.bags import Bags
 from optaxx._foundations.dtypes import is_float, is_half, like, widen
-from optaxx._foundations.duplicates import Repeats
 from optaxx._foundations.meshes import Axes
 from optaxx._foundations.owned import Rows, Split
 from optaxx._foundations.types import Scalar
@@ -96,15 +95,14 @@ class IndexedSlices:
                 f"on axis {axis} of {shape}, got {values.shape}."
             )
         values = values.reshape(expected)
-        self._keys = _as_keys(ids, shape[axis])
+        self._keys = _as_keys(rows.padded(ids, shape[axis]))
         self._slices = jnp.moveaxis(values, 0, ids.ndim) if axis else values
         self.shape, self.axis, self._merged = shape, axis, None
 
     @property
     def indices(self) -> jax.Array:
         """The ids, as int32. A dropped one reads as `shape[axis]`."""
-        words = jax.random.key_data(self._keys)
-        return self.shape[self.axis] - words[..., 0].astype(jnp.int32)
+        return jnp.minimum(self._ids(), self.shape[self.axis])
 
     @property
     def values(self) -> jax.Array:
@@ -134,7 +132,9 @@ class IndexedSlices:
 
         Shapes are static, so the end is padded with dropped ids and zero values.
         """
-        return self._merge(None)
+        size = self.shape[self.axis]
+        ids, slices = self._map(widen)._bags().merge_by_sorting(size)
+        return self._as_merged(rows.padded(ids, size), slices)
 
     @overload
     def __add__(self, other: "IndexedSlices | int") -> "IndexedSlices": ...
@@ -157,7 +157,7 @@ class IndexedSlices:
             return exchange.add(table, *flattened(self, split.axes, split.mesh), self.axis, split)
         if is_half(table):  # Round each weight once, however often its id repeats.
             merged = self._in_order()
-            at = Rows(merged.indices, self.axis)
+            at = rows_of(merged)
             return at.put(table, at.take(table) + merged.values)
         if self._is_bagged():
             return self._bags().add_to(table)
@@ -185,6 +185,10 @@ class IndexedSlices:
         count, kind = math.prod(self._keys.shape), ("rows", "columns")[self.axis]
         return f"IndexedSlices({count} {kind} of {self.dtype}{list(self.shape)})"
 
+    def _ids(self) -> jax.Array:
+        """Like `indices`, but a dropped id reads as `rows.PADDING`."""
+        return jax.random.key_data(self._keys)[..., 0].view(jnp.int32) + rows.PADDING
+
     def _is_bagged(self) -> bool:
         return self._bag > 1 or self._weights is not None
 
@@ -195,7 +199,7 @@ class IndexedSlices:
         return self._merged == (self._keys.shape, True)
 
     def _stacked(self) -> Bags:
-        ids = self.indices
+        ids = self._ids()
         lead = self._slices.shape[: ids.ndim]
         ids = ids.reshape(*lead, self._bag)
         weights = None if self._weights is None else self._weights.reshape(ids.shape)
@@ -204,23 +208,18 @@ class IndexedSlices:
     def _bags(self, axes: Axes = (), mesh: AbstractMesh | None = None) -> Bags:
         """The ids and slices without any axes of stacking, by default on every device."""
         mesh = mesh or meshes.mesh_of(self._keys, self._slices)
-        return self._stacked().unstacked(axes, mesh, self.shape[self.axis])
+        return self._stacked().unstacked(axes, mesh)
 
-    def _in_order(self, repeats: Repeats | None = None) -> "IndexedSlices":
+    def _in_order(self) -> "IndexedSlices":
         if self._is_in_order() and not meshes.axes_of(self._keys):
             return self._map(widen) if is_half(self) else self
-        if not repeats and self._is_worth_hashing():
-            (repeats,) = duplicates.by_hashing([self._bags().ids.ravel()], [self.shape[self.axis]])
-        return self._merge(repeats)
+        if not (self._keys.size and cpu.is_lone(self)):
+            return self.coalesce()
+        return self._as_merged(*self._map(widen)._bags().merge_by_hashing(self.shape[self.axis]))
 
-    def _is_worth_hashing(self) -> bool:
-        return bool(self._keys.size) and not self._is_in_order() and cpu.is_lone(self)
-
-    def _merge(self, repeats: Repeats | None) -> "IndexedSlices":
-        ids, slices = self._map(widen)._bags().merge(self.shape[self.axis], repeats)
-        merged = from_bags(Bags(ids[:, None], slices), self.shape, self.axis)
-        merged._merged = _Merged(ids.shape, in_order=True)
-        return merged
+    def _as_merged(self, ids: jax.Array, slices: jax.Array) -> "IndexedSlices":
+        static = self.shape, self.axis, _Merged(ids.shape, in_order=True), 1
+        return self.tree_unflatten(static, (_as_keys(ids), slices, None))
 
     def _map(self, fn: Callable[[jax.Array], jax.Array]) -> "IndexedSlices":
         """Applies an element-wise function that keeps zeros."""
@@ -254,7 +253,7 @@ def is_sparse(x: object) -> "TypeIs[IndexedSlices]":
 def from_bags(bags: Bags, shape: tuple[int, ...], axis: int = 0) -> IndexedSlices:
     """Slices from valid ids in bags."""
     weights = None if bags.weights is None else bags.weights.ravel()
-    children = _as_keys(bags.ids.ravel(), shape[axis]), bags.values, weights
+    children = _as_keys(rows.padded(bags.ids.ravel(), shape[axis])), bags.values, weights
     return IndexedSlices.tree_unflatten((shape, axis, None, bags.ids.shape[1]), children)
 
 
@@ -271,7 +270,13 @@ def sharded_like(x: IndexedSlices, table: jax.Array) -> IndexedSlices:
 
 def flattened(x: IndexedSlices, axes: Axes, mesh: AbstractMesh) -> tuple[jax.Array, jax.Array]:
     """A vector of ids that is split over these explicit axes, and a widened slice for each."""
-    return x._map(widen)._bags(axes, mesh).flat()
+    ids, slices = x._map(widen)._bags(axes, mesh).flat()
+    return jnp.minimum(ids, x.shape[x.axis]), slices
+
+
+def rows_of(merged: IndexedSlices) -> Rows:
+    """The rows of slices that are in order."""
+    return Rows(merged._ids(), merged.axis)
 
 
 def as_bags(x: IndexedSlices) -> Bags | None:
@@ -281,9 +286,9 @@ def as_bags(x: IndexedSlices) -> Bags | None:
 
 def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
     """The slices less those of the ids that `drop` marks."""
-    ids = jnp.where(drop, x.shape[x.axis], x.indices)
+    ids = jnp.where(drop, rows.PADDING, x._ids())
     static = x.shape, x.axis, None, x._bag
-    return x.tree_unflatten(static, (_as_keys(ids, x.shape[x.axis]), x._slices, x._weights))
+    return x.tree_unflatten(static, (_as_keys(ids), x._slices, x._weights))
 
 
 def zeroed_if(condition: jax.Array, x: Leaf) -> Leaf:
@@ -308,9 +313,9 @@ def map_values(fn: Callable[[jax.Array], jax.Array], x: L) -> L:
 
 def map_arrays(fn: Callable[[jax.Array], jax.Array], x: IndexedSlices) -> IndexedSlices:
     """Applies a function of the leading axes, such as a stacking, to the ids and their slices."""
-    ids, slices, weights = jax.tree.map(fn, (x.indices, x._slices, x._weights))
+    ids, slices, weights = jax.tree.map(fn, (x._ids(), x._slices, x._weights))
     static = x.shape, x.axis, None, x._bag
-    return x.tree_unflatten(static, (_as_keys(ids, x.shape[x.axis]), slices, weights))
+    return x.tree_unflatten(static, (_as_keys(ids), slices, weights))
 
 
 def cast_values(x: IndexedSlices, dtype: np.dtype) -> IndexedSlices:
@@ -322,13 +327,16 @@ def cast_values(x: IndexedSlices, dtype: np.dtype) -> IndexedSlices:
 def with_values(merged: IndexedSlices, values: jax.Array) -> IndexedSlices:
     """The ids of coalesced slices with other values. The padding is zeroed."""
     slices = jnp.moveaxis(values, merged.axis, 0)
-    real = merged.indices < merged.shape[merged.axis]
-    real = real.reshape(-1, *[1] * (merged.ndim - 1))
+    real = (merged._ids() != rows.PADDING).reshape(-1, *[1] * (merged.ndim - 1))
     return merged._map(lambda _: jnp.where(real, slices, 0))
 
 
 def scaled(x: L, factor: Scalar) -> L:
     """A widened leaf of either kind, times a scalar."""
+    if is_sparse(x) and (weights := x._weights) is not None and not jnp.iscomplexobj(x._slices):
+        out = map_values(widen, x)  # A bag has fewer weights than its slice has entries.
+        out._weights = weights * like(factor, out._slices)
+        return cast(L, out)
     return map_values(lambda v: v * like(factor, v), x)
 
 
@@ -337,7 +345,7 @@ def dense(x: Leaf, table: jax.Array) -> jax.Array:
     return jnp.zeros_like(widen(table)) + x if is_sparse(x) else widen(x)
 
 
-def _as_keys(ids: jax.Array, size: int) -> jax.Array:
-    # Counted from the end, so that `zeros_like` of a key is a dropped id.
-    words = jnp.stack([(size - ids).astype(jnp.uint32)] * 2, axis=-1)
+def _as_keys(ids: jax.Array) -> jax.Array:
+    # `zeros_like` of a key is then a dropped id. XLA sees that `_ids` undoes this.
+    words = jnp.stack([(ids - rows.PADDING).view(jnp.uint32)] * 2, axis=-1)
     return jax.random.wrap_key_data(words, impl="threefry2x32")

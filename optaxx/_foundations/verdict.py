@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
     def put(self, table: jax.Array, at: Rows, values: jax.Array) -> jax.Array:
         """`at.put`, unless the step is skipped. To `keep` a whole table would copy it."""
-        return at.unless(self.skip, table.shape[at.axis]).put(table, values)
+        return at.unless(self.skip).put(table, values)
 
     def vouch(self, new_state: T, *fields: str) -> T:
         """Notes that these fields were written with `keep` or `put`, and need no undoing."""

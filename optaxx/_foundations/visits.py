@@ -8,10 +8,9 @@ import jax.numpy as jnp
 
 from optaxx._foundations import exchange, meshes
 from optaxx._foundations.dtypes import is_float, wide_dtype, widen
-from optaxx._foundations.duplicates import Repeats
 from optaxx._foundations.merging import from_answers, in_order
 from optaxx._foundations.owned import Rows, Split
-from optaxx._foundations.slices import IndexedSlices, flattened, with_values
+from optaxx._foundations.slices import IndexedSlices, flattened, rows_of, with_values
 from optaxx._foundations.types import T
 
 
@@ -31,14 +30,13 @@ def visit(
     x: IndexedSlices,
     table: jax.Array,
     carry: T,
-    repeats: Repeats | None = None,
 ) -> tuple[IndexedSlices, T]:
     """Calls `fn(block, carry)` on every row that `x` lists, once, for new values and a new carry.
 
     If `table` is split by row, that may take several blocks, so no row may depend on another.
     """
     if not is_split(x, table):
-        block, reply = at_once(x, None, repeats)
+        block, reply = at_once(x, None)
         values, carry = fn(block, carry)
         return reply(values), carry
 
@@ -50,22 +48,26 @@ def visit(
     return out, carry
 
 
+def no_rows(x: IndexedSlices) -> IndexedSlices:
+    """Slices of the same table, with one id, which is padding."""
+    shape = *x.shape[: x.axis], 1, *x.shape[x.axis + 1 :]
+    return IndexedSlices([-1], jnp.zeros(shape, x.dtype), x.shape, x.axis)
+
+
 def is_split(x: IndexedSlices, table: jax.Array) -> bool:
     """Whether slices have to be brought to the owners of this table's rows."""
     return _split(x, table) is not None
 
 
-def at_once(
-    x: IndexedSlices, table: jax.Array | None, repeats: Repeats | None = None
-) -> tuple[Block, Reply]:
+def at_once(x: IndexedSlices, table: jax.Array | None) -> tuple[Block, Reply]:
     """All the rows in one block. Each owner of a part of `table` has room for them all.
 
     With automatic axes that is left to the compiler: there may be fewer owners than runs.
     """
     split = None if table is None else _split(x, table)
     if table is None or split is None or not split.axes:
-        merged = in_order(x, repeats)
-        block = Block(Rows(merged.indices, x.axis), merged.values)
+        merged = in_order(x)
+        block = Block(rows_of(merged), merged.values)
         return block, lambda values: with_values(merged, widen(values))
     route, answers = _route(x, table, split, at_once=True)
     only = route.deliver(meshes.full_like(route.waiting, 0))

@@ -7,8 +7,8 @@ import optax
 from optaxx._foundations import copies, nesting, norms, rows
 from optaxx._foundations.dtypes import distance, finite_part, root, widen
 from optaxx._foundations.leaves import Leaves, by_path, entries
-from optaxx._foundations.merging import all_coalesced, in_order
-from optaxx._foundations.slices import Leaf, is_sparse
+from optaxx._foundations.merging import coalesced, in_order
+from optaxx._foundations.slices import Leaf, is_sparse, zeroed_if
 from optaxx._foundations.states import LeafNormsState, LossScaleState, StaticScaleState
 from optaxx._foundations.transform import as_inner, transformation
 from optaxx._foundations.types import Tree
@@ -53,7 +53,7 @@ def track_leaf_norms(
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
         scales = nesting.find(state.inner_state, (LossScaleState, StaticScaleState))
         scale = scales[0].state.loss_scale if scales else 1
-        sizes = [x / scale for x in _norms(all_coalesced(grads))]
+        sizes = [x / scale for x in _norms([coalesced(g) for g in grads])]
         bad = [~jnp.isfinite(x) for x in sizes]
         any_bad, old = jnp.array(bad).any(), entries(state.overflowed)
         columns = (
@@ -66,6 +66,9 @@ def track_leaf_norms(
             by_path(entries(getattr(state, field)) | dict(zip(grads.names, column, strict=True)))
             for field, column in zip(_FIELDS, columns, strict=True)
         )
+        # No norm is negative. Unless a step waits for them, XLA copies the weights for the norms.
+        waits = ((change < 0) | (size < 0) for change, size in zip(*columns[1:3], strict=True))
+        out = grads.replace(map(_unless, waits, grads.of(out)), out)
         return out, LeafNormsState._make([*fields, inner_state])
 
     return transformation(init, update)
@@ -106,6 +109,10 @@ def leaf_norms(opt_state: Tree) -> dict[str, dict[str, jax.Array]]:
 
 def _norms(leaves: list[Leaf] | list[jax.Array]) -> list[jax.Array]:
     return [root(x).astype(jnp.float32) for x in norms.sums_of_squares(leaves)]
+
+
+def _unless(condition: jax.Array, step: Leaf) -> Leaf:
+    return zeroed_if(condition, step) if is_sparse(step) else jnp.where(condition, 0, step)
 
 
 def _change(step: Leaf, weight: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ import optax
 
 from optaxx._foundations import measured, nesting, norms, storage
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.merging import all_coalesced
+from optaxx._foundations.merging import coalesced
 from optaxx._foundations.slices import scaled, zeroed_if
 from optaxx._foundations.states import SkipState
 from optaxx._foundations.transform import Inner, as_inner, transformation
@@ -68,7 +68,7 @@ def guarded_update(
 ) -> tuple[Tree, SkipState]:
     """Runs `inner` on `updates * unscale`, and undoes it if they are not finite."""
     leaves = Leaves(updates, params)
-    raw = all_coalesced(leaves)
+    raw = [coalesced(g) for g in leaves]
     squares = [square * unscale * unscale for square in norms.sums_of_squares(raw)]
     norm = norms.norm(squares)
     skip = ~jnp.isfinite(norm)

@@ -6,7 +6,7 @@ import optax
 
 from optaxx._foundations import checks, measured, nesting, norms, storage
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.merging import all_coalesced
+from optaxx._foundations.merging import coalesced
 from optaxx._foundations.slices import scaled
 from optaxx._foundations.states import SpikeState
 from optaxx._foundations.transform import as_inner, transformation
@@ -64,7 +64,7 @@ def skip_spikes(
         updates: Tree, state: SpikeState, params: Tree = None, **extra: object
     ) -> tuple[Tree, SpikeState]:
         leaves, outside = Leaves(updates, params), Verdict.of(state)
-        grads = all_coalesced(leaves)
+        grads = [coalesced(g) for g in leaves]
         squares = measured.sums_of_squares(grads)
         norm = norms.norm(squares).astype(jnp.float32)
         finite = jnp.isfinite(norm)

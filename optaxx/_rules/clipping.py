@@ -8,7 +8,7 @@ from optaxx._foundations import checks, layers, masks, measured, norms
 from optaxx._foundations.dtypes import like, root, widen
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
-from optaxx._foundations.merging import all_coalesced, coalesced
+from optaxx._foundations.merging import coalesced
 from optaxx._foundations.slices import Leaf, is_sparse, map_values, scaled
 from optaxx._foundations.states import ClipState
 from optaxx._foundations.transform import transformation
@@ -50,7 +50,7 @@ def clip_by_global_norm(
         updates: Tree, state: ClipState, params: Tree = None, **extra: object
     ) -> tuple[Tree, ClipState]:
         leaves = Leaves(updates, params)
-        pairs = list(zip(all_coalesced(leaves), leaves.selected(mask), strict=True))
+        pairs = list(zip(map(coalesced, leaves), leaves.selected(mask), strict=True))
         squares = measured.sums_of_squares([g for g, chosen in pairs if chosen])
         norm = norms.norm(squares)
         factor = _factor(norm, max_norm)
@@ -83,7 +83,7 @@ def clip_by_norm(
     max_norm = checks.number("max_norm", max_norm, above=0, below=None)
 
     def apply(leaves: Leaves) -> list[Leaf]:
-        grads = all_coalesced(leaves)
+        grads = [coalesced(g) for g in leaves]
         pairs = list(zip(grads, layers.selected(leaves, stacked), strict=True))
         whole = iter(measured.sums_of_squares([g for g, by_layer in pairs if not by_layer]))
         squares = [layers.sums_of_squares(g) if by_layer else next(whole) for g, by_layer in pairs]

@@ -12,11 +12,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import norms, rows, storage, visits, window
+from optaxx._foundations import cpu, norms, rows, storage, visits, window
 from optaxx._foundations.dtypes import abs_square, root, widen
-from optaxx._foundations.duplicates import Repeats
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.merging import repeats_of
 from optaxx._foundations.noise import Seed
 from optaxx._foundations.owned import Rows
 from optaxx._foundations.slices import (
@@ -99,13 +97,13 @@ def elementwise(
             name: [*_by_leaf(grads, window.offered(state, name))] for name in slots
         }
 
-        out, repeats = [], repeats_of(list(grads)) if rests else []
+        out = []
         for i, g in enumerate(grads):
             before = [stored[name][i] for name in slots]
             offered = [_as_home(homes[name][i]) for name in slots]
             arrays = jax.tree.leaves(before)
             if rests and is_sparse(g) and (g.axis == 0 or all(x.ndim == g.ndim for x in arrays)):
-                direction, after = rule.on_rows(i, g, before, repeats[i])
+                direction, after = rule.on_rows(i, g, before)
             else:
                 direction, after, offered = rule.on_all(i, g, before, offered)
             out.append(direction)
@@ -148,17 +146,19 @@ class _Rule(NamedTuple):
         return self._direction(gradient, stored, after, map_values(widen, g)), after, homes
 
     def on_rows(
-        self, i: int, g: IndexedSlices, stored: list[Stored], repeats: Repeats | None
+        self, i: int, g: IndexedSlices, stored: list[Stored]
     ) -> tuple[IndexedSlices, list[Stored]]:
         """Steps the touched rows of a rule that rests."""
-        if repeats and (bags := as_bags(g)) and all(entries(x).ndim < g.ndim for x in stored):
+        by_row = all(entries(x).ndim < g.ndim for x in stored)
+        large = 0 < g.indices.size < 4 * g.shape[0]  # A small table's sums take little room.
+        if by_row and large and cpu.is_lone(g) and (bags := as_bags(g)):
             # Each row's direction is its gradient times one number, so the bags stay bags.
-            ids, placed = repeats[0], bags.renumbered(repeats)
+            ids, placed = bags.renumbered(g.shape[0])
             rms = root(placed.mean_squares(len(ids)))
             before, after, tables = self._write_rows(i, stored, Rows(ids, 0), rms)
             # Where slices cancel exactly, each times 1/eps would wipe out the weights' digits.
             factors = jnp.where(rms == 0, 0, self._direction(jnp.ones_like(rms), before, after))
-            factors = rows.take(factors, placed.ids)
+            factors = rows.take(factors, placed.ids.T).T
             weights = factors if bags.weights is None else factors * bags.weights
             return from_bags(bags._replace(weights=weights), g.shape), tables
 
@@ -166,7 +166,7 @@ class _Rule(NamedTuple):
             before, after, tables = self._write_rows(i, tables, *block)
             return self._direction(block.values, before, after), tables
 
-        return visits.visit(step, g, entries(stored[0]), stored, repeats)
+        return visits.visit(step, g, entries(stored[0]), stored)
 
     def _write_rows(
         self, i: int, stored: list[Stored], at: Rows, g: jax.Array

@@ -51,9 +51,10 @@ def settle(state: State, name: str, since: jax.Array, w: jax.Array, moments: Mom
 
 
 def due(count: jax.Array, size: int) -> jax.Array:
-    """The ids whose turn it is to be settled."""
+    """The ids whose turn it is to be settled. They are padded, so that tables share loops."""
     share = -(-size // RING)
-    return count % RING * share + jnp.arange(share, dtype=jnp.int32)
+    steps = jnp.arange(share + -share % 64, dtype=jnp.int32)
+    return jnp.where(steps < share, count % RING * share + steps, -1)
 
 
 def stamp(since: jax.Array, count: jax.Array) -> jax.Array:

@@ -77,7 +77,7 @@ def step(
         (at, g), (tables, since, stale) = block, carry
         last, old = at.take(since), tuple(map(at.take, tables))
         change, new = late_step(i, last, weight_rows(weights[i], at), old, g)
-        stale += _total(g.any(axis=tuple(range(1, g.ndim))) & (last != before))
+        stale += _total((abs(g).sum(tuple(range(1, g.ndim))) != 0) & (last != before))
         tables = jax.tree.map(lambda table, x: verdict.put(table, at, x), tables, new)
         return change, (tables, verdict.put(since, at, backlog.stamp(last, count)), stale)
 

@@ -166,7 +166,7 @@ def deferred_adam(
             m, v = moments.average(old[0], g, b1), moments.average(abs(old[1]), abs_square(g), b2)
             c1, c2 = (like(1 / x, v) for x in biases)
             # The limit goes into the moment, so that it also holds for the idle steps to come.
-            v = latecomers.limited(v, abs_square(m * c1) / c2, old[1])
+            v = latecomers.limited(v, abs_square(m * c1) * like(biases[1], v), old[1])
             direction = m * c1 / (root(v * c2) + like(eps, v))
             if decays[i]:
                 direction += like(decay, v) * finite_part(w)

@@ -14,7 +14,7 @@ from optaxx._foundations.dtypes import is_float
 from optaxx._foundations.leaves import Leaves
 from optaxx._foundations.masks import Mask
 from optaxx._foundations.slices import IndexedSlices, Leaf
-from optaxx._sparse import cotangents, replay
+from optaxx._sparse import cotangents, ordering, replay
 from optaxx._sparse.nodes import Node, NotSparseError
 
 Params = TypeVar("Params")
@@ -77,9 +77,11 @@ def sparse_value_and_grad(
             inputs = [Node(w) for w in weights]
             out = replay.evaluate(traced.jaxpr, traced.consts, inputs, shapes)
             value, grads = out[: value_tree.num_leaves], out[value_tree.num_leaves :]
+            tables = {w: g for w, g, chosen in zip(inputs, grads, sparse, strict=True) if chosen}
+            reads = ordering.unordered_reads(out, tables)
             return value_tree.unflatten(x.value for x in value), [
-                _slices(grad, name) if chosen else grad.value
-                for grad, name, chosen in zip(grads, leaves.names, sparse, strict=True)
+                ordering.after(reads[w], _slices(g, name)) if w in tables else g.value
+                for w, g, name in zip(inputs, grads, leaves.names, strict=True)
             ]
 
         value, grads = _without_dead_code(run, weights)

@@ -11,7 +11,7 @@ from optaxx._foundations import checks, nesting, notes, ownership, paths, storag
 from optaxx._foundations.copies import weight_rows
 from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, wide_dtype, widen
 from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.merging import all_coalesced, repeats_of
+from optaxx._foundations.merging import coalesced
 from optaxx._foundations.slices import IndexedSlices, is_sparse, map_values, without_ids
 from optaxx._foundations.states import LazyState, Quantized
 from optaxx._foundations.traits import Does
@@ -72,7 +72,7 @@ def lazy(
         grads = Leaves(updates, params)
         leaves = list(grads)
         if skip_zero_rows:
-            leaves = [_without_zero_rows(g) if is_sparse(g) else g for g in all_coalesced(leaves)]
+            leaves = [_without_zero_rows(coalesced(g)) if is_sparse(g) else g for g in leaves]
         tables = {i: g for i, g in enumerate(leaves) if is_sparse(g)}
         step = _Step(checked, grads, tables, state, params, extra)
         independent = step.has_independent_rows()
@@ -84,11 +84,10 @@ def lazy(
             for i, g in tables.items()
             if independent and (guide := guides[i]) is not None and visits.is_split(g, guide)
         }
-        repeats = dict(zip(tables, repeats_of(list(tables.values())), strict=True))
         visited = {
-            i: visits.at_once(_no_rows(g), None)
+            i: visits.at_once(visits.no_rows(g), None)
             if i in later
-            else visits.at_once(g, guides[i], repeats[i])
+            else visits.at_once(g, guides[i])
             for i, g in tables.items()
         }
         blocks = {i: block for i, (block, _) in visited.items()}
@@ -195,12 +194,6 @@ class _Step:
     ) -> tuple[Tree, Tree]:
         seen = None if self._params is None else self._grads.replace(weights, self._params)
         return self._inner.update(self._grads.replace(values), state, seen, **self._extra)
-
-
-def _no_rows(g: IndexedSlices) -> IndexedSlices:
-    return IndexedSlices(
-        [-1], jnp.zeros((*g.shape[: g.axis], 1, *g.shape[g.axis + 1 :]), g.dtype), g.shape, g.axis
-    )
 
 
 def _without_zero_rows(g: IndexedSlices) -> IndexedSlices:

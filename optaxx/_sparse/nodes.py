@@ -29,6 +29,7 @@ class Node:
     output: int = 0  # Which of the equation's results it is.
     # For a result of `scan` or `shard_map`: what that added to the operands, or why not slices.
     added: Sequence[IndexedSlices] | NotSparseError | None = None
+    needs: Sequence["Node"] = ()  # For such a result: all that went into it.
 
     @property
     def primitive(self) -> str:

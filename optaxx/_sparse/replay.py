@@ -63,7 +63,7 @@ def _call(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> lis
         held = [i for i, x in enumerate(operands) if x.shape not in shapes]
         values = jax.lax.optimization_barrier([operands[i].value for i in held])
         for i, value in zip(held, values, strict=True):
-            operands[i] = Node(value)
+            operands[i] = Node(value, needs=[operands[i]])
     return evaluate(*_parts(eqn.params[_CALLS[eqn.primitive.name]]), operands, shapes)
 
 
@@ -103,7 +103,9 @@ def _shard_map(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(*(x.value for x in operands))
-    return [Node(x, eqn, (), k, refused.get(k) or added.get(k)) for k, x in enumerate(values)]
+    return [
+        Node(x, eqn, (), k, refused.get(k) or added.get(k), operands) for k, x in enumerate(values)
+    ]
 
 
 _Bag = tuple[jax.Array, jax.Array | None]  # One id of each bag, and its weight.
@@ -154,9 +156,10 @@ def _scan(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> lis
         ids, weights = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), added[k])
         slices[k] = [scatters.bagged(ids, values.astype(carry[k].dtype), weights, carry[k].shape)]
     sums = [
-        Node(x, eqn, [starts[k]], k, refused.get(k) or slices.get(k)) for k, x in enumerate(carry)
+        Node(x, eqn, [starts[k]], k, refused.get(k) or slices.get(k), operands)
+        for k, x in enumerate(carry)
     ]
-    return [*sums, *(Node(y, eqn, operands) for y in ys)]
+    return [*sums, *(Node(y, eqn, operands, needs=operands) for y in ys)]
 
 
 def _as_bag(summands: list[Node], constant: dict[Node, Node]) -> tuple[jax.Array, _Bag] | None:

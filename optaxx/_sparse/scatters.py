@@ -77,7 +77,7 @@ def bagged(
 ) -> IndexedSlices:
     """Slices from ids of shape `[..., bag]`, and one row of values for each bag."""
     axes = sum(meshes.spec_of(ids)[:-1], ())
-    bags = Bags(ids, values, weights).unstacked(axes, meshes.mesh_of(ids, values), shape[0])
+    bags = Bags(ids, values, weights).unstacked(axes, meshes.mesh_of(ids, values))
     return from_bags(bags, shape)
 
 

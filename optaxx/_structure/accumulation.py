@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, copies, nesting, paths, states, storage
+from optaxx._foundations import checks, copies, nesting, paths, rows, states, storage
 from optaxx._foundations.branching import either
 from optaxx._foundations.dtypes import is_float, like, wide_dtype
 from optaxx._foundations.leaves import Leaves, addable, zeros
@@ -153,7 +153,7 @@ def _dropped_if(condition: jax.Array, x: Leaf) -> Leaf:
     """Zeros in place of `x`. Slices then list no row, which `lazy` would step."""
 
     def drop(a: jax.Array) -> jax.Array:
-        return jnp.where(condition, 0 if is_float(a) else -1, a)
+        return jnp.where(condition, 0 if is_float(a) else rows.PADDING, a)
 
     return map_arrays(drop, x) if is_sparse(x) else drop(x)
 

@@ -178,7 +178,9 @@ class _Average(NamedTuple):
         share = jnp.where(time < _LONG, -jnp.expm1(-time), 1)
         share = jnp.expand_dims(share, tuple(range(share.ndim, weights.ndim)))
         value = self.value + share * (finite_part(weights) - self.value)
-        return _Average(value.astype(self.value.dtype), self.whole + whole, self.part + part)
+        # No part is negative. Readings that depend on the old ones can overwrite them in place.
+        now = (jnp.where(self.part < 0, old, new) for old, new in zip(self[1:], clock, strict=True))
+        return _Average(value.astype(self.value.dtype), *now)
 
 
 def _ticked(clock: jax.Array, decay: Scalar) -> jax.Array:

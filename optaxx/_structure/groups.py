@@ -1,7 +1,8 @@
 """Parameter groups, with inherited settings."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import jax
@@ -15,7 +16,6 @@ from optaxx._foundations.dtypes import is_float, shape_of
 from optaxx._foundations.leaves import Leaves, addable
 from optaxx._foundations.states import DEFERRED, FrozenState, LayerRatesState, PruneState
 from optaxx._foundations.transform import (
-    Inner,
     Optimizer,
     Transformation,
     as_inner,
@@ -86,33 +86,69 @@ def param_groups(
             raise ValueError(f"{name} is frozen, so {paths.preview(unused)} has no effect.")
         else:
             made[f"group{i}"] = _frozen()
-    transforms: dict[Hashable, optax.GradientTransformation] = {
-        label: as_transformation("optimizer()", tx) for label, tx in made.items()
-    }
+    transforms = {label: as_inner("optimizer()", tx) for label, tx in made.items()}
 
-    def partition(tree: Tree) -> Inner:
-        leaves, structure = jax.tree.flatten(tree, is_leaf=paths.is_leaf)
-        labels = [None if x is None else _DEFAULTS for x in leaves]
-        for i, group in enumerate(groups):
-            chosen = masks.select(f"groups[{i}]['mask']", group["mask"], tree)
-            for j, x in enumerate(leaves):
-                if chosen[j] and is_float(x) and labels[j] == _DEFAULTS:
-                    labels[j] = f"group{i}"
-            if f"group{i}" not in labels and any(map(is_float, leaves)):
+    def members(tree: Tree) -> dict[str, list[int]]:
+        """The places of each group's leaves."""
+        leaves, found = paths.flatten(tree), {}
+        free = {j for j, (_, x) in enumerate(leaves) if is_float(x)}
+        for i, group in enumerate(groups if free else ()):
+            chosen = masks.select_among(f"groups[{i}]['mask']", group["mask"], tree, leaves)
+            found[f"group{i}"] = [
+                j for j in itertools.compress(itertools.count(), chosen) if j in free
+            ]
+            if not found[f"group{i}"]:
                 raise ValueError(
                     f"groups[{i}] gets no leaf. A leaf joins only the first group that selects it."
                 )
-        return cast(Inner, optax.partition(transforms, lambda _: structure.unflatten(labels)))
+            free.difference_update(found[f"group{i}"])
+        taken = set().union(*found.values())
+        found[_DEFAULTS] = [j for j in range(len(leaves)) if j not in taken]
+        return {label: found.get(label, []) for label in transforms}
+
+    # The state is `optax.partition`'s, which would walk the tree in Python for every group.
+    def init(params: Tree) -> optax.PartitionState:
+        part = _parts(params, params)
+        states = {k: transforms[k].init(part(places)) for k, places in members(params).items()}
+        return optax.PartitionState({k: optax.MaskedState(x) for k, x in states.items()})
 
     def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra: object
-    ) -> tuple[Tree, Tree]:
+        updates: Tree, state: optax.PartitionState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, optax.PartitionState]:
         grads = Leaves(updates, params)  # Checks the trees, and names what does not fit.
-        tx = partition(updates if params is None else params)
-        out, state = tx.update(grads.replace(grads), state, params, **extra)
-        return addable(out), state
+        updates = grads.replace(grads)
+        tree = updates if params is None else params
+        structure = jax.tree.structure(tree, is_leaf=paths.is_leaf)
+        out, states = structure.flatten_up_to(updates), {}
+        own_updates, own_params = _parts(updates, tree), _parts(tree, tree)
+        for label, places in members(tree).items():
+            steps, new = transforms[label].update(
+                own_updates(places),
+                state.inner_states[label].inner_state,
+                None if params is None else own_params(places),
+                **extra,
+            )
+            steps, states[label] = structure.flatten_up_to(steps), optax.MaskedState(new)
+            for j in places:
+                out[j] = steps[j]
+        return addable(structure.unflatten(out)), optax.PartitionState(states)
 
-    return transformation(lambda params: partition(params).init(params), update)
+    return transformation(init, update)
+
+
+def _parts(tree: Tree, params: Tree) -> Callable[[Sequence[int]], Tree]:
+    """A function from some places to `tree` with all its other leaves masked out."""
+    weights, structure = jax.tree.flatten(params, is_leaf=paths.is_leaf)
+    masked = [None if x is None else optax.MaskedNode() for x in weights]
+    leaves = structure.flatten_up_to(tree)
+
+    def part(places: Sequence[int]) -> Tree:
+        own: list[object] = list(masked)
+        for j in places:
+            own[j] = leaves[j]
+        return structure.unflatten(own) if leaves else tree  # As `optax.tree_map_params` needs.
+
+    return part
 
 
 def _check_keys(name: str, settings: Settings, known: _Known, own: Sequence[str]) -> None:

@@ -2,23 +2,27 @@ import jax
 import numpy as np
 import pytest
 
-from optaxx._foundations.duplicates import by_hashing
+from optaxx._foundations.duplicates import by_hashing, numbered
+from optaxx._foundations.rows import PADDING
 
 pytestmark = pytest.mark.core
 
 
-@pytest.mark.parametrize(
-    "sizes", [(1,), (300,), (10**9,), (2**31 - 1,), (5, 10**6, 70), (2**30, 2**30, 9)], ids=str
-)
+@pytest.mark.parametrize("size", [1, 200, 300, 10_000, 10**6, 2**31 - 1])
 @pytest.mark.parametrize("stride", [1, 2**10, 2**20], ids="stride{}".format)
-def test_equals_numpys_unique(sizes, stride):
+def test_equals_numpys_unique(size, stride):
     rng = np.random.default_rng(0)
-    ids = [rng.integers(400, size=500 - 100 * k) * stride % size for k, size in enumerate(sizes)]
-    ids = [np.where(rng.random(len(x)) < 0.1, n, x) for x, n in zip(ids, sizes, strict=True)]
-    found = jax.device_get(jax.jit(lambda ids: by_hashing(ids, sizes))(ids))
-    for x, size, (distinct, place) in zip(ids, sizes, found, strict=True):
-        real, expected = x < size, np.unique(x[x < size])
-        assert sorted(distinct[: len(expected)]) == expected.tolist()
-        assert (distinct[len(expected) :] == size).all()
-        assert (distinct[place[real]] == x[real]).all()
-        assert (place[~real] >= len(distinct)).all()
+    real = rng.random(500) > 0.1
+    ids = np.where(real, (size - 1 - rng.integers(400, size=500) * stride) % size, PADDING)
+    distinct, place = jax.device_get(jax.jit(by_hashing, static_argnums=1)(ids, size))
+    assert sorted(distinct[distinct != PADDING]) == np.unique(ids[real]).tolist()
+    assert (distinct[place[real]] == ids[real]).all()
+    assert (place[~real] >= len(distinct)).all()
+
+
+@pytest.mark.parametrize(("length", "share"), [(1, 1), (31, 0), (32, 1), (1001, 0.3)])
+def test_each_flag_gets_a_number_of_its_own(length, share):
+    flags = np.random.default_rng(0).random(length) < share
+    numbers, count = jax.device_get(jax.jit(numbered)(flags))
+    assert sorted(numbers[flags]) == list(range(count))
+    assert (numbers[~flags] == PADDING).all()

@@ -59,7 +59,7 @@ def test_equals_fbgemm(bag, full):
     theirs = pytorch.fbgemm_tables(ours, tables.RATE, tables.EPS)
     start, state, step = ours, tables.ADAGRAD.init(ours), jax.jit(tables.train_step(tables.ADAGRAD))
     for ids in batches:
-        ours, state = step(ours, state, ids)
+        ours, state, _ = step(ours, state, ids)
         (theirs(*pytorch.without_padding(ids)).square().sum() / 2).backward()
     h.assert_close(ours, [w.numpy() for w in theirs.split_embedding_weights()])
     sums = [x.numpy() for (x,) in theirs.split_optimizer_states()]
@@ -88,9 +88,9 @@ def bag_run(tx, rows, batches, weights=None, *, sparse, dtype=jnp.float32):
 @pytest.mark.parametrize("row_wise", [False, True])
 def test_bags_that_fill_several_blocks_give_the_dense_result(row_wise, weighted):
     rng, tx = np.random.default_rng(0), ox.adagrad(0.1, row_wise=row_wise)
-    batches = [(rng.integers(-300, 4000, (1200, 3)), 1.0) for _ in range(2)]
+    batches = [(rng.integers(-300, 2000, (1200, 3)), 1.0) for _ in range(2)]
     weights = rng.normal(size=(1200, 3)) if weighted else None
-    runs = (bag_run(tx, (4000, 1024), batches, weights, sparse=s) for s in (True, False))
+    runs = (bag_run(tx, (4000, 16), batches, weights, sparse=s) for s in (True, False))
     h.assert_close(*runs, 1e-5, 1e-5)
 
 

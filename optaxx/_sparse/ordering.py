@@ -1,0 +1,73 @@
+"""Making a table's step wait for every lookup in it.
+
+XLA writes a table in place only if it can see that all reads of the old table come first. Mostly
+the gradient is computed from the rows, which settles that. But in `(table[ids] * x).sum()` it is
+just `x`, and XLA would copy the whole table to keep the old rows for the loss.
+"""
+
+import collections
+import graphlib
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from optaxx._foundations import meshes, visits
+from optaxx._foundations.dtypes import is_float
+from optaxx._foundations.slices import IndexedSlices, without_ids
+from optaxx._sparse.nodes import Node
+
+
+def unordered_reads(
+    outputs: Sequence[Node], gradients: Mapping[Node, Node]
+) -> dict[Node, list[jax.Array]]:
+    """For each table in `gradients`, what the outputs read from it, but its gradient does not.
+
+    The first output is the loss.
+    """
+    graph, todo = {}, list(outputs)
+    while todo:
+        if (node := todo.pop()) not in graph:
+            graph[node] = node.needs or node.operands
+            todo += graph[node]
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+
+    # A bit for each table whose gradient needs a node.
+    bits = {table: 1 << i for i, table in enumerate(gradients)}
+    needed_by = collections.defaultdict[Node, int](int)
+    for table, gradient in gradients.items():
+        needed_by[gradient] |= bits[table]
+    for node in reversed(order):
+        for source in graph[node]:
+            needed_by[source] |= needed_by[node]
+
+    forms, reads = {table: {table} for table in gradients}, {table: [] for table in gradients}
+    for node in order:
+        for table in {table for source in graph[node] for table in forms.get(source, ())}:
+            if _is_a_form_of(table, node):
+                forms.setdefault(node, set()).add(table)
+            elif node.primitive in ("slice", "dynamic_slice"):
+                # XLA repeats these in each loop that uses them, so wait for the loss as well.
+                reads[table] += [node.value, outputs[0].value]
+            elif not needed_by[node] & bits[table] and is_float(node.value):
+                reads[table].append(node.value)
+    return reads
+
+
+def after(reads: Sequence[jax.Array], x: IndexedSlices) -> IndexedSlices:
+    """`x`, with ids that are known only once the reads are. XLA removes a mere barrier too soon."""
+    # Inside `shard_map`, the ids must not come to vary on more axes.
+    sizes = [abs(read).sum() for read in reads if meshes.varying(read) <= meshes.varying(x.indices)]
+    if not sizes:
+        return x
+    x = x if x.indices.size else visits.no_rows(x)  # A deferred optimizer still writes rows.
+    # No size is -1. XLA would see through `< 0`.
+    return without_ids(x, jnp.stack([size == -1 for size in sizes]).any())
+
+
+def _is_a_form_of(table: Node, node: Node) -> bool:
+    """Whether a node that is made from the table is still most of it, as a cast or a product is."""
+    if node.primitive == "gather" or node.needs:
+        return node.primitive != "gather" and node.shape == table.shape
+    return 2 * math.prod(node.shape) > math.prod(table.shape)
