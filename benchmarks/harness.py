@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
 
 def stream(batches: Sequence[Any]) -> Iterator[Any]:
-    """The batches in a cycle. The checked steps repeat the first, so lazy rules equal dense ones."""
+    """The batches in a cycle. The checked steps repeat the first, so lazy equals dense."""
     return itertools.chain([batches[0]] * _CHECKED_STEPS, itertools.cycle(batches))
 
 

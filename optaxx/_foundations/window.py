@@ -28,6 +28,8 @@ class Window:
 
     def read_back(self, written: jax.Array) -> jax.Array:
         """The rows that were just written. An accelerator is better off keeping them."""
+        if written.ndim == 1:  # So is a CPU, when each is one number.
+            return written
         return cpu.on_one_cpu(lambda _: self.read(), lambda rows: rows, written)
 
     def write(self, new_rows: jax.Array) -> "Window":
