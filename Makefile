@@ -8,7 +8,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --dist worksteal
 # Setup compiles nothing ahead, so each of the tests' many processes would do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint docs notebooks bench accelerators test-accelerators
+.PHONY: setup demo test lint docs notebooks bench accelerators figures test-accelerators
 
 setup: $(VENV)/.has-$(EXTRAS)
 
@@ -52,6 +52,10 @@ OFFLINE = $(shell unshare -rn true 2>/dev/null && echo unshare -rn) .venv-accele
 accelerators:
 	$(MAKE) setup $(APART)
 	$(OFFLINE) -m benchmarks.accelerators $(ARGS)
+
+figures:
+	$(MAKE) bench ARGS=--write
+	$(MAKE) accelerators ARGS=--write
 
 test-accelerators:
 	$(MAKE) setup $(APART)

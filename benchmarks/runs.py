@@ -61,7 +61,7 @@ def _one_run(name: str, allocator: str, cache: str) -> dict[str, Any]:
     jax.config.update("jax_compilation_cache_dir", cache)
     case = STEPS[name]()
     harness.check(case)
-    disturbed = _watch()
+    disturbed = watch()
     rounds = harness.measure(case.contenders, _ROUNDS)
     return {
         "seconds": {who: statistics.median(times) for who, times in rounds.items()},
@@ -71,7 +71,7 @@ def _one_run(name: str, allocator: str, cache: str) -> dict[str, Any]:
 
 
 def _one_compilation(name: str, who: str) -> dict[str, Any]:
-    disturbed, start = _watch(), time.perf_counter()
+    disturbed, start = watch(), time.perf_counter()
     compiling.CASES[name][who]()
     return {
         "seconds": time.perf_counter() - start,
@@ -80,7 +80,7 @@ def _one_compilation(name: str, who: str) -> dict[str, Any]:
     }
 
 
-def _watch() -> Callable[[], bool]:
+def watch() -> Callable[[], bool]:
     """Gives a function that says whether other work has had a share of our cores since now."""
     cores = os.sched_getaffinity(0)
 

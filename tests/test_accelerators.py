@@ -15,6 +15,7 @@ import numpy as np
 import optax
 
 import optaxx as ox
+from benchmarks import dense
 from benchmarks.accelerators import counts, pods, steps, targets
 from benchmarks.accelerators.steps import ROWS
 from benchmarks.accelerators.targets import GPU, HAS_TPU, TPU
@@ -71,7 +72,9 @@ def test_the_counts_of_a_known_step(target):
 @pytest.mark.parametrize("name", steps.DENSE)
 def test_no_dense_step_moves_more_bytes_than_optaxs(name, target):
     size = steps.size(MODELS[target])
-    ours, stock = (counts.count(compile_for(target)) for compile_for in DENSE[target][name])
+    peer = "Clip + AdamW" if name in dense.COMPACT else name  # In float32.
+    ours = counts.count(DENSE[target][name].ours(target))
+    stock = counts.count(DENSE[target][peer].stock(target))
     more = round((ours.bytes_moved - stock.bytes_moved) / size, 2)
     if "DeBERTa" in name and target == GPU:
         # Optax's step overwrites the float16 weights unread. `apply_updates` has to read them.

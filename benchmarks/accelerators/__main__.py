@@ -4,39 +4,67 @@ import argparse
 import re
 from importlib.metadata import version
 
+from benchmarks import pages
 from benchmarks.accelerators import counts, pods, steps, targets
 
+Counted = dict[str, list[counts.Counts]]  # By step: ours, then optax's.
+_HEADLINES = {
+    "Lazy Adam, scratch memory": ("Lazy Adam", "scratch"),
+    "Float16 step, bytes moved": ("Float16 step", "bytes_moved"),
+    "Bfloat16 AdamW, 2 bytes of state against 8, bytes moved": (
+        "Stochastic rounding, int8 state",
+        "bytes_moved",
+    ),
+    "LAMB, bytes moved": ("LAMB", "bytes_moved"),
+    "Plain AdamW, bytes moved": ("AdamW", "bytes_moved"),
+}
 
-def table(target: str, pairs: dict[str, steps.Pair], *, dense: bool) -> str:
+
+def table(target: str, counted: Counted, *, dense: bool) -> str:
     columns = {"Kernels": lambda c: str(c.kernels)}
     if dense:  # A gather or a scatter has the whole table as its operand, but reads little of it.
         columns["Bytes a parameter"] = lambda c: f"{c.bytes_moved / steps.size(steps.MODEL):.1f}"
     columns["Scratch, MB"] = lambda c: f"{c.scratch / 1e6:,.1f}"
     if target == targets.TPU:
         columns["Cycles, millions"] = lambda c: f"{c.cycles / 1e6:.2f}"
-    lines = [f"| {target} | {' | '.join(columns)} |", "|---|" + "--:|" * len(columns)]
-    for name, pair in pairs.items():
-        both = [counts.count(compile_for(target)) for compile_for in pair]
-        cells = (" / ".join(map(cell, both)) for cell in columns.values())
-        lines.append(f"| {name} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+    rows = (
+        [name, *(" / ".join(map(cell, both)) for cell in columns.values())]
+        for name, both in counted.items()
+    )
+    return pages.table([target, *columns], rows)
+
+
+def headlines(counted: Counted) -> str:
+    def ratio(name: str, field: str) -> str:
+        ours, stock = (getattr(x, field) for x in counted[name])
+        return f"{stock / ours:.{0 if stock > 10 * ours else 1}f}x"
+
+    return pages.table(["Step", targets.GPU], ([k, ratio(*x)] for k, x in _HEADLINES.items()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.accelerators", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="compile the matching steps only")
-    pattern = parser.parse_args().pattern
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("pattern", nargs="?", default="", help="compile the matching steps only")
+    choice.add_argument("--write", action="store_true", help="put the figures into the docs")
+    args = parser.parse_args()
     packages = ["jax", "optax"] + ["libtpu"] * targets.HAS_TPU
     print(", ".join(f"{name} {version(name)}" for name in packages), end=". ")
     print(f"Each cell is optaxx / optax. The model has {steps.size(steps.MODEL):,} weights.")
-    for group in (steps.DENSE, steps.SPARSE):
-        chosen = {name: pair for name, pair in group.items() if re.search(pattern, name, re.I)}
+    blocks, on_gpu = {}, {}
+    for kind, group in ("dense", steps.DENSE), ("sparse", steps.SPARSE):
+        chosen = {name: pair for name, pair in group.items() if re.search(args.pattern, name, re.I)}
         for target in targets.TARGETS if chosen else ():
-            print("\n" + table(target, chosen, dense=group is steps.DENSE), flush=True)
+            counted = {k: [counts.count(side(target)) for side in x] for k, x in chosen.items()}
+            on_gpu |= counted if target == targets.GPU else {}
+            blocks[f"{target}, {kind}"] = text = table(target, counted, dense=kind == "dense")
+            print("\n" + text, flush=True)
     if not targets.HAS_TPU:
         print("\nlibtpu is not installed, so nothing was compiled for a TPU.")
-    elif re.search(pattern, "pod", re.I):
+    elif re.search(args.pattern, "pod", re.I):
         print("\n" + pods.report(), flush=True)
+    if args.write:
+        pages.update(["README.md", "docs/accelerators.md"], blocks | {"counts": headlines(on_gpu)})
 
 
 if __name__ == "__main__":

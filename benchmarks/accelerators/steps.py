@@ -106,6 +106,10 @@ def dense_pairs(model: list[tuple[int, ...]]) -> dict[str, Pair]:
         return Pair(*(one(tx, grads) for tx in both))
 
     clipped, (ours, stock, step) = pair(dense.CLIPPED), dense.deberta_steps()
+    wide_moments = dense.CLIPPED[1]._replace(
+        init=lambda params: dense.CLIPPED[1].init(optax.tree.cast(params, jnp.float32))
+    )
+    on_bfloat16 = one(wide_moments, "bfloat16", "bfloat16")
     return {
         "AdamW": pair(dense.ADAMW),
         "Adamax": pair((optaxx.adamax(), optax.adamax(1e-3))),
@@ -118,7 +122,7 @@ def dense_pairs(model: list[tuple[int, ...]]) -> dict[str, Pair]:
             one(ours, "float16", "float16"), one(stock, "float16", "float16", step)
         ),
         **{
-            name: Pair(one(tx, "bfloat16", "bfloat16"), clipped.stock)
+            name: Pair(one(tx, "bfloat16", "bfloat16"), on_bfloat16)
             for name, tx in dense.COMPACT.items()
         },
     }

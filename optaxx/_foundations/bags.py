@@ -116,7 +116,7 @@ class Bags(NamedTuple):
         most = self.ids.size // 2
         length = max(min(-(-most // 4), _BLOCK_BYTES // self.values[0].nbytes), 1)
         places = self.ids.T.ravel()
-        own = _mean_squares(self.values) * abs_square(self._weights_or_ones().T)
+        own = _mean_squares(self.values)[None] * abs_square(self._weights_or_ones().T)
         both = jnp.stack([jnp.ones_like(own).ravel(), own.ravel()], axis=1)
         tally = rows.add(jnp.zeros_like(both, shape=(size, 2)), places, both, 0, merged=False)
         ranks, shared = duplicates.numbered(tally[:, 0] > 1)

@@ -1,7 +1,6 @@
 """Parameter groups, with inherited settings."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
@@ -94,9 +93,7 @@ def param_groups(
         free = {j for j, (_, x) in enumerate(leaves) if is_float(x)}
         for i, group in enumerate(groups if free else ()):
             chosen = masks.select_among(f"groups[{i}]['mask']", group["mask"], tree, leaves)
-            found[f"group{i}"] = [
-                j for j in itertools.compress(itertools.count(), chosen) if j in free
-            ]
+            found[f"group{i}"] = [j for j, flag in enumerate(chosen) if flag and j in free]
             if not found[f"group{i}"]:
                 raise ValueError(
                     f"groups[{i}] gets no leaf. A leaf joins only the first group that selects it."
@@ -107,14 +104,14 @@ def param_groups(
         return {label: found.get(label, []) for label in transforms}
 
     # The state is `optax.partition`'s, which would walk the tree in Python for every group.
-    def init(params: Tree) -> optax.PartitionState:
+    def init(params: Tree) -> Tree:
         part = _parts(params, params)
         states = {k: transforms[k].init(part(places)) for k, places in members(params).items()}
         return optax.PartitionState({k: optax.MaskedState(x) for k, x in states.items()})
 
     def update(
-        updates: Tree, state: optax.PartitionState, params: Tree = None, **extra: object
-    ) -> tuple[Tree, optax.PartitionState]:
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
         grads = Leaves(updates, params)  # Checks the trees, and names what does not fit.
         updates = grads.replace(grads)
         tree = updates if params is None else params
