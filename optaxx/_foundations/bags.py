@@ -122,13 +122,16 @@ class Bags(NamedTuple):
         ranks, shared = duplicates.numbered(tally[:, 0] > 1)
         ids = ranks.at[places].get(mode="fill", fill_value=most).reshape(own.shape)
 
-        def measure(i: jax.Array, found: jax.Array) -> jax.Array:
-            here = jnp.where(ids >= i * length, ids - i * length, length)
-            block = self._replace(ids=here.T).add_to(self._zeros(length))
-            return found.at[i].set(_mean_squares(block))
+        def measure(start: jax.Array) -> jax.Array:
+            here = jnp.where(ids >= start, ids - start, length)
+            return _mean_squares(self._replace(ids=here.T).add_to(self._zeros(length)))
 
-        found = jnp.zeros_like(own, shape=(-(-most // length), length))
-        found = jax.lax.fori_loop(0, -(-shared // length), measure, found).ravel()
+        def unless_empty(start: jax.Array) -> jax.Array:
+            zeros = jnp.zeros_like(own, shape=length)
+            return jax.lax.cond(start < shared, measure, lambda _: zeros, start)
+
+        # A loop of fixed length, so that it has a derivative.
+        found = jax.lax.map(unless_empty, jnp.arange(0, most, length, jnp.int32)).ravel()
         return jnp.where(ranks == rows.PADDING, tally[:, 1], found.at[ranks].get(mode="clip"))
 
     def _weights_or_ones(self) -> jax.Array:

@@ -61,7 +61,8 @@ class Rows:
         return dataclasses.replace(self, ids=ids)
 
     def take(self, table: jax.Array) -> jax.Array:
-        if cpu.is_lone(self.ids):
+        on_mesh = self.split or meshes.mesh_of(self.ids, table).explicit_axes
+        if cpu.is_lone(self.ids) and not on_mesh:
             return rows.take_on_cpu(jnp.asarray(table), self.ids, self.axis)
         return self._by_run(lambda table, ids: rows.take(table, ids, self.axis), table)
 

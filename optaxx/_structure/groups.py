@@ -117,11 +117,12 @@ def param_groups(
         tree = updates if params is None else params
         structure = jax.tree.structure(tree, is_leaf=paths.is_leaf)
         out, states = structure.flatten_up_to(updates), {}
+        old = cast(Mapping[str, optax.MaskedState], cast(optax.PartitionState, state).inner_states)
         own_updates, own_params = _parts(updates, tree), _parts(tree, tree)
         for label, places in members(tree).items():
             steps, new = transforms[label].update(
                 own_updates(places),
-                state.inner_states[label].inner_state,
+                old[label].inner_state,
                 None if params is None else own_params(places),
                 **extra,
             )

@@ -149,3 +149,28 @@ def test_bags_whose_gradients_cancel_leave_their_shared_row_alone():
 def test_element_wise_state_under_the_row_wise_rule_raises():
     with pytest.raises(ValueError, match=r"'kernel'.*not one number for each row"):
         ox.adagrad(0.1, row_wise=True).update(h.tree(), ox.adagrad(0.1).init(h.tree()))
+
+
+def test_a_step_on_bags_has_the_dense_steps_derivative():
+    tx, rng = ox.adagrad(0.1, row_wise=True), np.random.default_rng(0)
+    ids, weights = rng.integers(-2, 30, (6, 3)), rng.normal(size=(6, 3))
+
+    def end(factor, sparse):
+        return bag_run(tx, (30, 4), [(ids, factor)], weights, sparse=sparse)[0].sum()
+
+    h.assert_close(jax.grad(end)(1.0, True), jax.grad(end)(1.0, False), 1e-4)
+
+
+@pytest.mark.parametrize("tx", [ox.adagrad(0.1, row_wise=True), ox.lazy(ox.adam(0.1))])
+def test_a_mesh_of_one_device_changes_nothing(tx):
+    def run(table):
+        def step(table, state):
+            loss = lambda t: jnp.sin(ox.embedding_bag(t, np.array([[3, 7], [7, -1]]))).sum()  # noqa: E731
+            return h.stepper(tx)(table, state, ox.sparse_value_and_grad(loss, True)(table)[1])
+
+        return jax.jit(step)(table, tx.init(table))[0]
+
+    table = h.tree()["table"]
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Explicit,))):
+        on_mesh = run(jax.device_put(table, jax.P("rows")))
+    h.assert_close(on_mesh, run(table))
