@@ -26,16 +26,19 @@ def machine() -> str:
     return f"Measured on {device}, with Python {platform.python_version()}, {versions}."
 
 
-def publish(results: report.Results) -> None:
-    """Rewrites the record, the pages and the chart. Cases that were not run keep their results."""
+def record(results: report.Results) -> None:
+    """Cases that were not run keep their earlier results."""
     known = json.loads(RESULTS.read_text()) | results
-    known = {name: known[name] for name in runs.STEPS | compiling.CASES}
-    lines = (f"{json.dumps(name)}: {json.dumps(result)}" for name, result in known.items())
+    names = (name for name in runs.STEPS | compiling.CASES if name in known)
+    lines = (f"{json.dumps(name)}: {json.dumps(known[name])}" for name in names)
     pages.write(RESULTS, "{\n" + ",\n".join(lines) + "\n}\n")
-    pages.update(report.PAGES, report.blocks(known))
-    chart.save(
-        pages.ROOT / "docs/performance.png", {k: report.ratios(known[k]) for k in runs.STEPS}
-    )
+
+
+def publish() -> None:
+    results = json.loads(RESULTS.read_text())
+    pages.update(report.PAGES, report.blocks(results))
+    ratios = {name: report.ratios(results[name]) for name in runs.STEPS}
+    chart.save(pages.ROOT / "docs/performance.png", ratios)
 
 
 def main() -> None:
@@ -64,8 +67,10 @@ def main() -> None:
             for name in names:
                 results[name] = run(name) | {"machine": where}
                 print(*table(results, [name]).splitlines()[2:], sep="\n", flush=True)
+                if args.write:
+                    record(results)
     if args.write:
-        publish(results)
+        publish()
 
 
 if __name__ == "__main__":

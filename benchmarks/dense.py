@@ -45,15 +45,15 @@ def compare(
     return Case(contenders, size)
 
 
-def compact(tx: Any) -> Case:
+def compact(name: str, *, torchao: bool) -> Case:
     """On bfloat16 weights and gradients. Optax's step is in float32."""
     wide, grads, size = model("transformer")
     params, half = optax.tree.cast((wide, grads), jnp.bfloat16)
     contenders = {
-        OURS: harness.optimizer(tx, params, [half]),
+        OURS: harness.optimizer(COMPACT[name], params, [half]),
         "optax": harness.optimizer(CLIPPED[1], wide, [grads]),
     }
-    if pytorch.HAS_TORCHAO:
+    if torchao and pytorch.HAS_TORCHAO:
         contenders["torchao"] = pytorch.eight_bit_adamw(params, half)
     return Case(contenders, size, rounded=True)
 
@@ -130,5 +130,5 @@ CASES = {
     "Float16 step, 1,000 small leaves": partial(_scaled, tree="1,000 small leaves"),
     "LAMB": partial(compare, *LAMB),
     "DeBERTa recipe, float16, lookahead": deberta,
-    **{name: partial(compact, COMPACT[name]) for name in COMPACT if "int8" in name},
+    **{k: partial(compact, k, torchao="Stochastic" in k) for k in COMPACT if "int8" in k},
 }

@@ -64,7 +64,7 @@ def _one_run(name: str, allocator: str, cache: str) -> dict[str, Any]:
     disturbed = watch()
     rounds = harness.measure(case.contenders, _ROUNDS)
     return {
-        "seconds": {who: statistics.median(times) for who, times in rounds.items()},
+        "seconds": {who: round(statistics.median(times), 7) for who, times in rounds.items()},
         "scratch": case.contenders[OURS].scratch / case.model_bytes,
         "disturbed": disturbed(),
     }

@@ -29,6 +29,7 @@ def scratch_a_row(tx, loss):
 
 
 def linear(p, ids):
+    """The second table has no gradient, so its step lists a single id, which is padding."""
     rows = p["table"][ids]
     return (rows @ p["kernel"]).sum(), (rows, p["other_table"][ids])
 
@@ -61,6 +62,11 @@ LOSSES = {
 @pytest.mark.core
 def test_a_lookup_that_the_gradient_does_not_need_copies_no_table(name):
     assert scratch_a_row(ox.sgd(0.1), LOSSES[name]) < 0.5
+
+
+def test_a_batch_of_one_id_copies_no_table():
+    tx = ox.skip_nonfinite(ox.lazy(ox.adam()))
+    assert scratch_a_row(tx, lambda p, ids: (jnp.tanh(p["table"][ids[:1]]).sum(), ())) < 0.5
 
 
 # These move, or read, every row on every step. Under `lazy` they must not.

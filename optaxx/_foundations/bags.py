@@ -94,7 +94,9 @@ class Bags(NamedTuple):
         if not ids.size:
             return ids, slices
         specs = tuple(meshes.partition(meshes.spec_of(x)) for x in (ids, slices))
-        return meshes.on_shards(functools.partial(duplicates.summed, size=size), specs, ids, slices)
+        summed = functools.partial(duplicates.summed, size=size)
+        ids, slices = meshes.on_shards(summed, specs, ids, slices)
+        return rows.padded(ids, size), slices
 
     def merge_by_hashing(self, size: int) -> tuple[jax.Array, jax.Array]:
         """The same in no order, for a CPU."""

@@ -56,6 +56,8 @@ def by_hashing(ids: jax.Array, size: int) -> Repeats:
     Padding must be `PADDING`, and comes out anywhere among the distinct ids. The table's size
     only chooses a power of two, so many tables share one trace, and XLA compiles each loop once.
     """
+    if len(ids) == 1:  # XLA would read one row as a slice, wherever it is used, and copy the table.
+        return jnp.pad(ids, (0, 1), constant_values=PADDING), jnp.where(ids == PADDING, ids, 0)
     bits = max((size - 1).bit_length(), 1)
     if 2**bits <= len(ids):
         return _set(jnp.full_like(ids, PADDING, shape=2**bits), ids, ids), ids

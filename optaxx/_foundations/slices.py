@@ -132,9 +132,7 @@ class IndexedSlices:
 
         Shapes are static, so the end is padded with dropped ids and zero values.
         """
-        size = self.shape[self.axis]
-        ids, slices = self._map(widen)._bags().merge_by_sorting(size)
-        return self._as_merged(rows.padded(ids, size), slices)
+        return self._as_merged(*self._map(widen)._bags().merge_by_sorting(self.shape[self.axis]))
 
     @overload
     def __add__(self, other: "IndexedSlices | int") -> "IndexedSlices": ...
@@ -287,8 +285,8 @@ def as_bags(x: IndexedSlices) -> Bags | None:
 def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
     """The slices less those of the ids that `drop` marks."""
     ids = jnp.where(drop, rows.PADDING, x._ids())
-    static = x.shape, x.axis, None, x._bag
-    return x.tree_unflatten(static, (_as_keys(ids), x._slices, x._weights))
+    children = _as_keys(ids), x._slices, x._weights
+    return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
 
 
 def zeroed_if(condition: jax.Array, x: Leaf) -> Leaf:
