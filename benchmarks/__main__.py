@@ -20,7 +20,7 @@ def machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores = f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
     packages = ["jax", "optax"] + ["torch"] * pytorch.AVAILABLE
-    packages += ["fbgemm-gpu-cpu"] * pytorch.HAS_FBGEMM + ["torchao"] * pytorch.HAS_TORCHAO
+    packages += ["fbgemm-gpu-cpu"] * pytorch.HAS_FBGEMM
     device = cores if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     return f"Measured on {device}, with Python {platform.python_version()}, {versions}."

@@ -41,6 +41,4 @@ CASES = {
     "Compile lazy Adam, 100 tables": {OURS: partial(many_tables, optaxx.lazy(optaxx.adam()))},
     "Compile deferred AdamW, 100 tables": {OURS: partial(many_tables, sparse.DEFERRED_ADAM[0])},
     "Compile AdamW, 1,000 leaves": beside_optax(*dense.ADAMW),
-    "Compile LAMB, 1,000 leaves": beside_optax(*dense.LAMB),
-    "Compile float16 step, 1,000 leaves": beside_optax(*dense.SCALED, jnp.float16),
 }

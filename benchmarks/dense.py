@@ -45,7 +45,7 @@ def compare(
     return Case(contenders, size)
 
 
-def compact(name: str, *, torchao: bool) -> Case:
+def compact(name: str) -> Case:
     """On bfloat16 weights and gradients. Optax's step is in float32."""
     wide, grads, size = model("transformer")
     params, half = optax.tree.cast((wide, grads), jnp.bfloat16)
@@ -53,8 +53,6 @@ def compact(name: str, *, torchao: bool) -> Case:
         OURS: harness.optimizer(COMPACT[name], params, [half]),
         "optax": harness.optimizer(CLIPPED[1], wide, [grads]),
     }
-    if torchao and pytorch.HAS_TORCHAO:
-        contenders["torchao"] = pytorch.eight_bit_adamw(params, half)
     return Case(contenders, size, rounded=True)
 
 
@@ -120,15 +118,13 @@ COMPACT = {  # For bfloat16 weights and gradients.
 _scaled = partial(compare, *SCALED, dtype=jnp.float16, clip=True, scaler=True)
 
 CASES = {
-    "Adamax": partial(compare, optaxx.adamax(), optax.adamax(1e-3)),
     "AdamW": partial(compare, *ADAMW, clip=False),
     "AdamW, bfloat16 state": partial(compare, *BFLOAT16_STATE),
     "Clip + AdamW": partial(compare, *CLIPPED, clip=True),
     "Float16 step": _scaled,
     "Float16 step, odd shapes": partial(_scaled, tree="odd shapes"),
     "Float16 step, convolutions": partial(_scaled, tree="convolutions"),
-    "Float16 step, 1,000 small leaves": partial(_scaled, tree="1,000 small leaves"),
     "LAMB": partial(compare, *LAMB),
     "DeBERTa recipe, float16, lookahead": deberta,
-    **{k: partial(compact, k, torchao="Stochastic" in k) for k in COMPACT if "int8" in k},
+    **{k: partial(compact, k) for k in COMPACT if "int8" in k},
 }

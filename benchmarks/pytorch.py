@@ -22,7 +22,6 @@ AVAILABLE = torch is not None and (
 
 
 HAS_FBGEMM = AVAILABLE and DEVICE == "cpu" and find_spec("fbgemm_gpu") is not None
-HAS_TORCHAO = AVAILABLE and find_spec("torchao") is not None
 
 
 def tensor(x: Any) -> Any:
@@ -93,22 +92,3 @@ def without_padding(ids: np.ndarray) -> tuple[Any, Any]:
     """The real ids of some bags in one list, and where in it each bag starts."""
     offsets = np.cumulative_sum((ids >= 0).sum(-1).ravel(), include_initial=True)
     return tensor(ids[ids >= 0]).long(), tensor(offsets).long()
-
-
-def eight_bit_adamw(params: Any, grads: Any) -> Contender:
-    """Torchao's `AdamW8bit`, which `torch.compile` fuses, rounding bfloat16 weights at random.
-
-    It has a clip before it, whose norm also serves as the overflow check.
-    """
-    from torchao.optim import AdamW8bit
-
-    weights = [tensor(p.astype("float32")).bfloat16().requires_grad_() for p in params]
-    for weight, grad in zip(weights, grads, strict=True):
-        weight.grad = tensor(grad.astype("float32")).bfloat16()
-    optimizer = AdamW8bit(weights, 1e-3, weight_decay=0.01, bf16_stochastic_round=True)
-
-    def step() -> None:
-        if torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
-            optimizer.step()
-
-    return contender(step, weights)

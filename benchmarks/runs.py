@@ -1,6 +1,6 @@
 """Each run of a case, in a process of its own, with an eye on what else the machine is doing."""
 
-import ctypes
+import functools
 import multiprocessing
 import os
 import resource
@@ -17,15 +17,15 @@ from benchmarks import compiling, dense, harness, recommender, sparse, tables
 from benchmarks.harness import OURS
 
 STEPS = dense.CASES | sparse.CASES | recommender.CASES | tables.CASES
-ALLOCATORS = "kept", "default"
+_KEEP = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+ALLOCATORS = {"kept": _KEEP, "default": {}}
 _ROUNDS, _TRIES = 4, 3
 _BUSY = 0.15  # Cores that other work may take before a run counts as disturbed.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def time_step(name: str, runs: int, cache: str) -> dict[str, Any]:
     """By allocator and contender, the median seconds of each run."""
-    found = {x: [_quietly(_one_run, name, x, cache) for _ in range(runs)] for x in ALLOCATORS}
+    found = {x: [run_under(x, name, cache) for _ in range(runs)] for x in ALLOCATORS}
     first = found["kept"][0]
     return {
         "seconds": {
@@ -42,6 +42,22 @@ def time_compiling(name: str) -> dict[str, Any]:
     return {who: _quietly(_one_compilation, name, who) for who in compiling.CASES[name]}
 
 
+def run_under(allocator: str, name: str, cache: str) -> dict[str, Any]:
+    return _launcher(allocator).submit(_quietly, _one_run, name, cache).result()
+
+
+@functools.cache
+def _launcher(allocator: str) -> ProcessPoolExecutor:
+    """A process whose children have these settings. Glibc must read them before threads start."""
+    launcher = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    launcher.submit(_set_environment, ALLOCATORS[allocator]).result()
+    return launcher
+
+
+def _set_environment(settings: dict[str, str]) -> None:
+    os.environ.update(settings)
+
+
 def _quietly(fn: Callable[..., dict[str, Any]], *args: str) -> dict[str, Any]:
     """Calls `fn` in a new process, and again if that was disturbed."""
     context = multiprocessing.get_context("forkserver")
@@ -54,10 +70,7 @@ def _quietly(fn: Callable[..., dict[str, Any]], *args: str) -> dict[str, Any]:
     return result
 
 
-def _one_run(name: str, allocator: str, cache: str) -> dict[str, Any]:
-    if allocator == "kept":  # Glibc then reuses freed memory, as tcmalloc and jemalloc do.
-        for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1):
-            ctypes.CDLL(None).mallopt(option, value)
+def _one_run(name: str, cache: str) -> dict[str, Any]:
     jax.config.update("jax_compilation_cache_dir", cache)
     case = STEPS[name]()
     harness.check(case)
