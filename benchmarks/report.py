@@ -17,7 +17,7 @@ _HEADLINES = {
     "Row-wise Adagrad, a whole step on 26 tables": "26 tables, 2,048 ids each",
     "The same with bags of 8 ids": "26 tables, 2,048 bags of 8 each",
     "Float16: unscale, check, clip, AdamW, on 30M parameters": "Float16 step",
-    "Bfloat16 AdamW with 2 bytes of state a parameter": "Stochastic rounding, int8 state",
+    "Bfloat16 AdamW with 2 bytes of state, beside float32": "Stochastic rounding, int8 state",
     "LAMB": "LAMB",
     "Plain AdamW": "AdamW",
 }
