@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
-TESTS ?= not slow and not exhaustive
+TESTS ?= not slow
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --dist worksteal
 
@@ -24,7 +24,7 @@ demo: $(VENV)/.has-plot
 
 # Twice, because JAX fixes its number of devices when it starts.
 test: setup
-	$(PYTEST) -m '$(TESTS)' --ignore tests/devices --ignore tests/test_accelerators.py $(ARGS)
+	$(PYTEST) -m '$(TESTS)' --ignore tests/devices --ignore tests/backends/test_accelerators.py $(ARGS)
 	JAX_NUM_CPU_DEVICES=8 $(PYTEST) -m '$(TESTS)' tests/devices $(ARGS)
 
 lint: setup
@@ -60,4 +60,4 @@ figures:
 test-accelerators:
 	$(MAKE) setup $(APART)
 	$(OFFLINE) -m pytest -q -n auto --dist worksteal --noconftest -p benchmarks.accelerators \
-		tests/test_accelerators.py $(ARGS)
+		tests/backends/test_accelerators.py $(ARGS)

@@ -23,6 +23,9 @@ _FLAGS = [
 ]
 _USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
 os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, _USERS_FLAGS])
+# Glibc then reuses large blocks, rather than have the system clear new pages for each. It reads
+# these when a process starts, so they reach the workers and the programs that the tests run.
+os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**32))
 gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -40,7 +43,7 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `in_turn("x")`, each case takes one value of `x`. The others are `exhaustive`."""
+    """Under `in_turn("x")`, each case takes one value of `x`. The others are `slow`."""
     tests = collections.defaultdict(lambda: collections.defaultdict(list))
     for item in items:
         if marker := item.get_closest_marker("in_turn"):
@@ -50,15 +53,16 @@ def pytest_collection_modifyitems(items):
         for turn, variants in enumerate(cases.values()):
             del variants[turn % len(variants)]
             for item in variants:
-                item.add_marker("exhaustive")
+                item.add_marker("slow")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _compile_each_program_once(tmp_path_factory):
-    """Many tests build the same program from new closures. Each worker has its own cache."""
+def pytest_sessionstart(session):
+    """Many tests build the same program from new closures. All workers and runs share a cache.
+
+    A worker may meet an entry that another is still writing. JAX then warns, and compiles.
+    """
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.set_cache_dir(str(tmp_path_factory.mktemp("compiled")))
-    compilation_cache.reset_cache()  # Collecting the tests has already compiled, without one.
+    compilation_cache.set_cache_dir(str(session.config.rootpath / ".pytest_cache" / "compiled"))
 
 
 @pytest.fixture(autouse=True)

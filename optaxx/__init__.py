@@ -3,10 +3,6 @@
 from optaxx import flags, interop, losses, recipes
 from optaxx._control.plateau import Plateau, scale_on_plateau
 from optaxx._control.stopping import EarlyStopping, StopReason
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import IndexedSlices
-from optaxx._foundations.states import Progress, StoppingState
-from optaxx._foundations.types import Scalar
 from optaxx._inspect.leaf_norms import leaf_norms, track_leaf_norms
 from optaxx._inspect.metrics import metrics, trust_ratios
 from optaxx._inspect.summary import summary
@@ -35,6 +31,7 @@ from optaxx._sparse.embedding_bag import embedding_bag
 from optaxx._sparse.gradients import sparse_value_and_grad
 from optaxx._sparse.layouts import table_layouts
 from optaxx._sparse.lazy import lazy
+from optaxx._state.classes import Progress, StoppingState
 from optaxx._structure.accumulation import accumulate, microbatch_mean
 from optaxx._structure.averaging import average_weights, averaged_weights
 from optaxx._structure.freezing import train_only
@@ -42,6 +39,9 @@ from optaxx._structure.groups import param_groups
 from optaxx._structure.lookahead import lookahead
 from optaxx._structure.pruning import apply_pruning, prune
 from optaxx._structure.sharding import replicated, shard_state
+from optaxx._tables.indexed_slices import IndexedSlices
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar
 
 __version__ = "0.1.0"
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optaxx._foundations.dtypes import widen
+from optaxx._dtypes import widen
 
 __all__ = ["sequence_nll", "sequence_risk"]
 

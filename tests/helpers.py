@@ -41,8 +41,11 @@ def is_sparse(x):
     return isinstance(x, IndexedSlices)
 
 
+_to_dense = jax.jit(IndexedSlices.to_dense)  # One compilation, where eagerly it takes dozens.
+
+
 def densify(grads):
-    return jax.tree.map(lambda g: g.to_dense() if is_sparse(g) else g, grads, is_leaf=is_sparse)
+    return jax.tree.map(lambda g: _to_dense(g) if is_sparse(g) else g, grads, is_leaf=is_sparse)
 
 
 def stack(trees):

@@ -1,5 +1,6 @@
 """Every transformation, as a whole optimizer, for the tests that all of them must pass."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import optaxx as ox
-from optaxx._foundations import storage
+from optaxx._storage import formats
 
 
 class Entry(NamedTuple):
@@ -20,6 +21,10 @@ class Entry(NamedTuple):
     differentiable: bool = True
     outermost: bool = False  # Then it cannot be inside an overflow check.
     lazy: bool = False  # Then a sparse gradient differs from its dense form.
+    dtype: type = jnp.float32  # Of the weights.
+    frozen: tuple[str, ...] = ()
+    calls: int = 1  # Of `update`, for one step.
+    without: Callable | None = None  # From a rate, the optimizer less what this row is about.
 
 
 def then_rate(*links, lr):
@@ -30,10 +35,35 @@ def with_small_int8(tx):
     """`tx`, with int8 state even for leaves as small as those of the tests."""
 
     def init(params):
-        with mock.patch.multiple(storage, _LARGE=0, _WIDE=2):
+        with mock.patch.multiple(formats, _LARGE=0, _WIDE=2):
             return tx.init(params)
 
     return tx._replace(init=init)
+
+
+def after_a_plateau(lr, patience=1, factor=0.5):
+    plateau = ox.scale_on_plateau(patience, factor)
+    tx = optax.chain(ox.sgd(lr), plateau)
+
+    def init(params):
+        return functools.reduce(plateau.report, [1.0, 2.0, 3.0], tx.init(params))
+
+    return tx._replace(init=init)
+
+
+def momentum(lr):
+    return ox.sgd(lr, 0.5)
+
+
+def in_half_precision(wrap):
+    """Around Adagrad, whose step is sparse or dense as its gradient is."""
+    return Entry(
+        lambda lr: wrap(ox.adagrad(lr)),
+        0.5,
+        reads_weights=True,
+        dtype=jnp.float16,
+        without=ox.adagrad,
+    )
 
 
 TABLE = {
@@ -62,18 +92,29 @@ TABLE = {
         lambda lr, r=0.5: ox.sparse_momentum(lr, nesterov=True, rescale_grad=r)
     ),
     "trust_ratio": Entry(
-        lambda lr: then_rate(ox.scale_by_trust_ratio(stacked="kernel"), lr=lr), 0.02
+        lambda lr: then_rate(ox.scale_by_trust_ratio(stacked="kernel"), lr=lr), 0.02, without=ox.sgd
     ),
-    "clip_by_global_norm": Entry(lambda lr, c=4.0: then_rate(ox.clip_by_global_norm(c), lr=lr)),
-    "clip_by_norm": Entry(lambda lr, c=2.0: then_rate(ox.clip_by_norm(c), lr=lr)),
-    "clip_by_value": Entry(lambda lr, c=0.5: then_rate(ox.clip_by_value(-c, c), lr=lr)),
-    "skip_nonfinite": Entry(lambda lr: ox.skip_nonfinite(ox.sgd(lr, 0.5))),
+    "clip_by_global_norm": Entry(
+        lambda lr, c=4.0: then_rate(ox.clip_by_global_norm(c), lr=lr), without=ox.sgd
+    ),
+    "clip_by_norm": Entry(lambda lr, c=2.0: then_rate(ox.clip_by_norm(c), lr=lr), without=ox.sgd),
+    "clip_by_value": Entry(
+        lambda lr, c=0.5: then_rate(ox.clip_by_value(-c, c), lr=lr), without=ox.sgd
+    ),
+    "skip_nonfinite": Entry(lambda lr: ox.skip_nonfinite(momentum(lr))),
     "skip_spikes": Entry(
-        lambda lr, f=50.0, n=20: ox.skip_spikes(ox.sgd(lr, 0.5), factor=f, history=n)
+        lambda lr, f=1.01, n=10: ox.skip_spikes(momentum(lr), factor=f, history=n), without=momentum
     ),
     "track_leaf_norms": Entry(lambda lr: ox.track_leaf_norms(ox.sgd(lr)), outermost=True),
-    "train_only": Entry(lambda lr: ox.train_only(ox.sgd(lr, 0.5), True), outermost=True),
-    "accumulate": Entry(lambda lr, every=1: ox.accumulate(ox.sgd(lr, 0.5), every)),
+    "train_only": Entry(
+        lambda lr: ox.train_only(momentum(lr), "kernel|^table"),
+        outermost=True,
+        frozen=("bias",),
+        without=momentum,
+    ),
+    "accumulate": Entry(
+        lambda lr, every=2: ox.accumulate(momentum(lr), every), calls=2, without=momentum
+    ),
     "dynamic_loss_scale": Entry(
         lambda lr, every=3, scale=2.0: ox.dynamic_loss_scale(
             optax.chain(ox.clip_by_global_norm(1.0), ox.adam(lr)),
@@ -82,13 +123,9 @@ TABLE = {
             growth_interval=every,
         )
     ),
-    "master_weights": Entry(lambda lr: ox.master_weights(ox.adam(lr)), reads_weights=True),
-    "master_weights_24": Entry(
-        lambda lr: ox.master_weights(ox.adam(lr), bits=24), reads_weights=True
-    ),
-    "stochastic_rounding": Entry(
-        lambda lr: ox.stochastic_rounding(ox.adam(lr)), reads_weights=True
-    ),
+    "master_weights": in_half_precision(ox.master_weights),
+    "master_weights_24": in_half_precision(functools.partial(ox.master_weights, bits=24)),
+    "stochastic_rounding": in_half_precision(ox.stochastic_rounding),
     "deferred_momentum": Entry(
         lambda lr, mu=0.9, l2=1e-3: ox.deferred_momentum(lr, mu, nesterov=True, l2_decay=l2)
     ),
@@ -101,25 +138,30 @@ TABLE = {
     "lookahead": Entry(
         lambda lr, k=3, alpha=0.5: ox.lookahead(ox.adam(lr), period=k, alpha=alpha),
         reads_weights=True,
+        without=ox.adam,
     ),
     "param_groups": Entry(
         lambda lr, scale=0.5: ox.param_groups(
             ox.adam, [{"mask": "table", "lr_scale": scale, "b1": 0.8}], learning_rate=lr
-        )
+        ),
+        without=ox.adam,
     ),
-    "prune": Entry(lambda lr, p=2.0: ox.prune(ox.adam(lr), p, period=2), reads_weights=True),
-    "prune_once": Entry(lambda lr: ox.prune(ox.sgd(lr), 2), reads_weights=True),
-    "plateau": Entry(lambda lr, n=1, f=0.5: optax.chain(ox.sgd(lr), ox.scale_on_plateau(n, f))),
+    "prune": Entry(
+        lambda lr, p=2.0: ox.prune(ox.adam(lr), p, period=2), reads_weights=True, without=ox.adam
+    ),
+    "prune_once": Entry(lambda lr: ox.prune(ox.sgd(lr), 2), reads_weights=True, without=ox.sgd),
+    "plateau": Entry(after_a_plateau, without=ox.sgd),
     "deberta": Entry(
         lambda lr: ox.recipes.deberta(
             400, learning_rate=lr, warmup_proportion=0, fp16=True, loss_scale=1, lookahead_k=2
         ),
         reads_weights=True,
         takes_schedule=False,
+        dtype=jnp.float16,
     ),
     "popart": Entry(lambda lr: ox.recipes.popart("lamb", lr=lr, loss_scaling=2.0), 0.02),
     "replicated": Entry(lambda lr: ox.replicated(ox.lamb(lr)), 0.02),
-    "lazy": Entry(lambda lr: ox.lazy(ox.adam(lr)), lazy=True),
+    "lazy": Entry(lambda lr: ox.lazy(ox.adam(lr)), lazy=True, without=ox.adam),
     "skip_zero_rows": Entry(
         lambda lr: ox.lazy(ox.adam(lr, eps_placement="before_correction"), skip_zero_rows=True),
         lazy=True,

@@ -99,9 +99,7 @@ def test_the_documented_order_is_right(names, rule):
     assert compare(names, rule)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (1, 2))]
-)
+@pytest.mark.parametrize("seed", range(3))
 def test_any_other_order_is_right_or_raises(seed):
     rng = random.Random(seed)
     drawn = [draw(rng, rng.randint(1, 3)) for _ in range(26)]

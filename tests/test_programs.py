@@ -37,6 +37,21 @@ def test_importing_does_not_start_jax():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "3\n"
 
 
+def test_only_the_feature_that_needs_one_of_jaxs_less_stable_names_fails_without_it():
+    script = """
+import sys, jax, optax, pytest
+import jax.interpreters.partial_eval
+del jax.interpreters.partial_eval.dce_jaxpr
+sys.modules["jax.experimental.layout"] = None
+import optaxx
+w = jax.numpy.ones((2, 2))
+jax.eval_shape(optaxx.adam().update, w, optaxx.adam().init(w))
+pytest.raises(ImportError, optaxx.sparse_value_and_grad(lambda w: w[0].sum(), True), w)
+pytest.raises(ImportError, optaxx.table_layouts, w, True)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_the_reference_lists_every_public_name():
     listed = re.findall(
         r"^::: optaxx\.(\S+)", (ROOT / "docs/reference.md").read_text(), re.MULTILINE
@@ -49,7 +64,6 @@ def test_the_reference_lists_every_public_name():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
-@pytest.mark.in_turn("path")
 def test_a_notebook_runs_and_is_saved_with_its_plots(path):
     assert "image/png" in path.read_text()
     subprocess.run(
@@ -67,7 +81,6 @@ def numbers(pattern, text):
     return [float(x) for x in re.findall(pattern, text)]
 
 
-@pytest.mark.exhaustive
 def test_word_vectors_are_the_same_dense_and_deferred():
     dense, lazy, deferred = numbers(
         r"(?m)^(?:dense|lazy|deferred) +(\S+)", example("word_vectors.py --steps 60")
@@ -76,7 +89,6 @@ def test_word_vectors_are_the_same_dense_and_deferred():
     assert dense < lazy
 
 
-@pytest.mark.exhaustive
 def test_the_recommender_learns_alike_with_far_less_state():
     lines = example("recommender.py --steps 100").splitlines()[-3:]
     dense, sparse, row_wise = (
@@ -87,7 +99,6 @@ def test_the_recommender_learns_alike_with_far_less_state():
     assert row_wise[3] < dense[3] / 30
 
 
-@pytest.mark.exhaustive  # It downloads the model.
 def test_a_pretrained_model_trains_alike_in_compact_state():
     out = example(
         "compact.py --steps 4 --held-out 1 --learning-rate 1e-4 --runs float32 24-bit stochastic"
@@ -99,7 +110,6 @@ def test_a_pretrained_model_trains_alike_in_compact_state():
     assert [round(run[2], 1) for run in (wide, *compact)] == [8, 3, 2]
 
 
-@pytest.mark.exhaustive
 def test_the_fine_tune_learns():
     out = example(
         "finetune.py --pretraining-steps 5 --steps 15 "
@@ -110,7 +120,6 @@ def test_the_fine_tune_learns():
     assert "Update   15" in out
 
 
-@pytest.mark.exhaustive
 def test_translation_obeys_its_flags(monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     out = example(

@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from optaxx._arguments import check_choice, check_number
 from optaxx._control import progress
-from optaxx._foundations import checks, nesting
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.slices import scaled
-from optaxx._foundations.states import PlateauState
-from optaxx._foundations.transform import transformation
-from optaxx._foundations.types import Scalar, T, Tree
+from optaxx._state import search
+from optaxx._state.classes import PlateauState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import transformation
+from optaxx._tables.indexed_slices import scaled
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Scalar, T, Tree
 
 
 class _Report(Protocol):
@@ -69,9 +71,9 @@ def scale_on_plateau(
         0.5
     """
     patience = progress.check_patience("patience", patience)
-    factor = checks.number("factor", factor, above=0, at_most=1)
-    min_scale = checks.number("min_scale", min_scale, at_least=0, at_most=1)
-    checks.choice("mode", mode, ("min", "max"))
+    factor = check_number("factor", factor, above=0, at_most=1)
+    min_scale = check_number("min_scale", min_scale, at_least=0, at_most=1)
+    check_choice("mode", mode, ("min", "max"))
 
     def init(params: Tree) -> PlateauState:
         return PlateauState(jnp.ones((), jnp.float32), progress.start(mode))
@@ -83,8 +85,8 @@ def scale_on_plateau(
         return leaves.replace(scaled(x, state.scale) for x in leaves), state
 
     def report(opt_state: T, value: ArrayLike, *, may_shrink: ArrayLike = True) -> T:
-        nesting.check_order(opt_state)
-        if (found := len(nesting.find(opt_state, PlateauState))) != 1:
+        check_order(opt_state)
+        if (found := len(search.find(opt_state, PlateauState))) != 1:
             raise ValueError(f"opt_state must hold one scale_on_plateau, but has {found}.")
 
         def advance(state: PlateauState) -> PlateauState:
@@ -93,7 +95,7 @@ def scale_on_plateau(
             smaller = jnp.maximum(state.scale * factor, min_scale).astype(jnp.float32)
             return PlateauState(jnp.where(shrink, smaller, state.scale), now)
 
-        return nesting.rewrite(opt_state, PlateauState, advance)
+        return search.rewrite(opt_state, PlateauState, advance)
 
     plateau = Plateau(*transformation(init, update))
     plateau.report = report

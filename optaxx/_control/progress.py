@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks
-from optaxx._foundations.states import Progress
-from optaxx._foundations.types import Scalar
+from optaxx._arguments import check_integer
+from optaxx._state.classes import Progress
+from optaxx._types import Scalar
 
 
 def start(mode: str) -> Progress:
@@ -28,7 +28,7 @@ def record(progress: Progress, name: str, value: ArrayLike, mode: str) -> Progre
 
 def check_patience(name: str, patience: int | jax.Array | None) -> int | jax.Array | None:
     """A whole number from 0 up, or `None` for no limit."""
-    return None if patience is None else checks.integer(name, patience, at_least=0)
+    return None if patience is None else check_integer(name, patience, at_least=0)
 
 
 def exceeds(count: jax.Array, limit: Scalar | None) -> jax.Array:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from optaxx._arguments import check_number
 from optaxx._control import progress
-from optaxx._foundations import checks
-from optaxx._foundations.states import Progress, StoppingState
+from optaxx._state.classes import Progress, StoppingState
 
 
 class StopReason(enum.IntEnum):
@@ -59,7 +59,7 @@ class EarlyStopping:
 
     def __post_init__(self) -> None:
         if self.max_hours is not None:
-            checks.number("max_hours", self.max_hours, at_least=0, below=None)
+            check_number("max_hours", self.max_hours, at_least=0, below=None)
         progress.check_patience("loss_patience", self.loss_patience)
         progress.check_patience("score_patience", self.score_patience)
 

@@ -1,1 +1,1 @@
-"""What every transformation stands on: checks, trees, masks, norms and states."""
+"""Only the name under which pickles find the state classes. No code belongs here."""

@@ -4,14 +4,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import copies, nesting, norms, rows
-from optaxx._foundations.dtypes import distance, finite_part, root, widen
-from optaxx._foundations.leaves import Leaves, by_path, entries
-from optaxx._foundations.merging import coalesced, in_order
-from optaxx._foundations.slices import Leaf, is_sparse, zeroed_if
-from optaxx._foundations.states import LeafNormsState, LossScaleState, StaticScaleState
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import Tree
+from optaxx._dtypes import distance, finite_part, root, widen
+from optaxx._state import search
+from optaxx._state.classes import LeafNormsState, LossScaleState, StaticScaleState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._storage import precise_weights
+from optaxx._tables import gather_scatter
+from optaxx._tables.coalescing import coalesced, in_order
+from optaxx._tables.indexed_slices import Leaf, is_sparse, zeroed_if
+from optaxx._trees import norms
+from optaxx._trees.leaves import Leaves, by_path, entries
+from optaxx._types import Tree
 
 _FIELDS = LeafNormsState._fields[:-1]
 
@@ -43,7 +47,7 @@ def track_leaf_norms(
     def init(params: Tree) -> LeafNormsState:
         names, dtypes = Leaves(params).names, (jnp.float32, jnp.float32, jnp.float32, bool)
         blank = (by_path({name: jnp.zeros((), dtype) for name in names}) for dtype in dtypes)
-        return nesting.check_order(LeafNormsState._make([*blank, checked.init(params)]))
+        return check_order(LeafNormsState._make([*blank, checked.init(params)]))
 
     def update(
         updates: Tree, state: LeafNormsState, params: Tree = None, **extra: object
@@ -51,7 +55,7 @@ def track_leaf_norms(
         grads = Leaves(updates, params)
         weights = grads.weights("track_leaf_norms")
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
-        scales = nesting.find(state.inner_state, (LossScaleState, StaticScaleState))
+        scales = search.find(state.inner_state, (LossScaleState, StaticScaleState))
         scale = scales[0].state.loss_scale if scales else 1
         sizes = [x / scale for x in _norms([coalesced(g) for g in grads])]
         bad = [~jnp.isfinite(x) for x in sizes]
@@ -99,7 +103,7 @@ def leaf_norms(opt_state: Tree) -> dict[str, dict[str, jax.Array]]:
         >>> [name for name, bad in leaf_norms(state)["overflowed"].items() if bad]
         ['b']
     """
-    if not (found := nesting.find(opt_state, LeafNormsState)):
+    if not (found := search.find(opt_state, LeafNormsState)):
         raise ValueError("opt_state has no norms. Wrap the optimizer in track_leaf_norms.")
     return {
         field: {k: x for state, _ in found for k, x in entries(getattr(state, field)).items()}
@@ -120,5 +124,5 @@ def _change(step: Leaf, weight: jax.Array) -> jax.Array:
     weight = jnp.asarray(weight)
     if is_sparse(step):
         merged = in_order(step)
-        step, weight = merged.values, rows.take(weight, merged.indices, merged.axis)
-    return distance(copies.nearest(widen(weight) + step, weight), weight)
+        step, weight = merged.values, gather_scatter.take(weight, merged.indices, merged.axis)
+    return distance(precise_weights.nearest(widen(weight) + step, weight), weight)

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from optaxx._foundations import nesting, norms, states
-from optaxx._foundations.leaves import entries
-from optaxx._foundations.traits import Does
-from optaxx._foundations.types import Tree
+from optaxx._state import classes, search
+from optaxx._state.traits import Does
+from optaxx._trees import norms
+from optaxx._trees.leaves import entries
+from optaxx._types import Tree
 
 
 def metrics(opt_state: Tree) -> dict[str, jax.Array]:
@@ -44,17 +45,17 @@ def metrics(opt_state: Tree) -> dict[str, jax.Array]:
         grad_norm learning_rate skipped skipped_steps step
     """
     out: dict[str, jax.Array] = {}
-    for found in nesting.find(opt_state):
-        for key, value in nesting.traits_of(found.state).metrics().items():
+    for found in search.find(opt_state):
+        for key, value in search.traits_of(found.state).metrics().items():
             out.setdefault(key, value)
-    for clip in nesting.find(opt_state, states.ClipState)[:1]:
-        around = [nesting.traits_of(x).does for x in clip.around()]
+    for clip in search.find(opt_state, classes.ClipState)[:1]:
+        around = [search.traits_of(x).does for x in clip.around()]
         accumulated = any(Does.GATES | Does.PERIODIC in does for does in around)
         if accumulated and not any(Does.COVERS_SOME in does for does in around):
             out["grad_norm"] = clip.state.grad_norm  # Not the check's, which is of one microbatch.
     if "plateau_scale" in out and "learning_rate" in out:
         out["learning_rate"] = out["learning_rate"] * out["plateau_scale"]
-    prunes = nesting.find(opt_state, states.PruneState)
+    prunes = search.find(opt_state, classes.PruneState)
     if pruned := jax.tree.leaves([found.state.pruned for found in prunes]):
         count = sum(norms.over_shards(x.sum(dtype=jnp.uint32).astype(jnp.float32)) for x in pruned)
         out["sparsity"] = jnp.asarray(count) / float(sum(map(norms.global_size, pruned)))
@@ -78,7 +79,7 @@ def trust_ratios(opt_state: Tree) -> dict[str, jax.Array]:
         >>> print(trust_ratios(tx.update(w, tx.init(w), w)[1])["kernel"].round(3))
         2.0
     """
-    found = [f.state.trust_ratios for f in nesting.find(opt_state, states.TrustRatioState)]
+    found = [f.state.trust_ratios for f in search.find(opt_state, classes.TrustRatioState)]
     if not found:
         raise ValueError("opt_state has no lamb or scale_by_trust_ratio in it.")
     return {k: v for ratios in found for k, v in entries(ratios).items()}

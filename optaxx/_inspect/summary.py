@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import boxes, copies, nesting, paths, states
-from optaxx._foundations.display import Text, nbytes, size_in_words
-from optaxx._foundations.dtypes import is_half, wide_dtype
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.ownership import owners
-from optaxx._foundations.slices import IndexedSlices, is_sparse
-from optaxx._foundations.transform import Inner, as_inner
-from optaxx._foundations.types import Tree
+from optaxx._dtypes import is_half, wide_dtype
+from optaxx._state import classes, search
+from optaxx._state.printing import Text, nbytes, size_in_words
+from optaxx._state.row_axes import owners
+from optaxx._state.wrapping import Inner, as_inner
+from optaxx._storage import precise_weights
+from optaxx._tables.indexed_slices import IndexedSlices, is_sparse
+from optaxx._trees import flax_boxes, paths
+from optaxx._trees.leaves import Leaves
+from optaxx._trees.masks import Mask
+from optaxx._types import Tree
 
 _TRIAL_STEPS = 32
 
@@ -51,7 +53,7 @@ def summary(
         table  float32[1000,8]  sparse  yes     -       64.0 kB
         total                                           64.1 kB
     """
-    tx, params = as_inner("optimizer", optimizer), boxes.read_mutable(params)
+    tx, params = as_inner("optimizer", optimizer), flax_boxes.read_mutable(params)
     leaves, state = Leaves(params), tx.init(params)
     decays, trains = _moves(tx, leaves)
     grads = [
@@ -60,7 +62,7 @@ def summary(
     ]
     steps = jax.eval_shape(lambda: tx.update(leaves.replace(grads), state, params)[0])
     costs, pruned = _state_bytes(tx, state, leaves), {}
-    for found in nesting.find(state, states.PruneState):
+    for found in search.find(state, classes.PruneState):
         pruned.update(paths.named(found.state.pruned))
 
     rows = [("path", "shape", "update", "decays", "pruned", "state")]
@@ -80,7 +82,10 @@ def summary(
     rows.append(("total", "", "", "", "", size_in_words(nbytes(state))))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    looked_after, trained = copies.keepers(state), zip(leaves.names, leaves, trains, strict=True)
+    looked_after, trained = (
+        precise_weights.keepers(state),
+        zip(leaves.names, leaves, trains, strict=True),
+    )
     if coarse := [k for k, w, moves in trained if moves and is_half(w) and k not in looked_after]:
         lines.append(
             "Small steps are rounded away from these half-precision weights: "

@@ -3,14 +3,14 @@
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.types import Scalar
+from optaxx._arguments import check_optional
 from optaxx._optimizers.decays import decays
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.radam import scale_by_radam
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar
 
 
 def adam(
@@ -23,7 +23,7 @@ def adam(
     *,
     nesterov: bool = False,
     bias_correction: bool = True,
-    eps_placement: str = "after_correction",
+    eps_placement: str = "denominator",
     weight_decay: optax.ScalarOrSchedule = 0.0,
     l2_decay: optax.ScalarOrSchedule = 0.0,
     l1_decay: optax.ScalarOrSchedule = 0.0,
@@ -41,7 +41,7 @@ def adam(
         mu_dtype: The first moment's dtype, if it is not `state_dtype`.
         nesterov: Whether the first moment looks one step ahead (Dozat, 2016).
         bias_correction: Whether to divide the moments by `1 - b**t`.
-        eps_placement: `"after_correction"`, or `"before_correction"` as in PyTorch's `SparseAdam`.
+        eps_placement: `"denominator"`, or `"before_correction"` as in PyTorch's `SparseAdam`.
         weight_decay: Decoupled decay, which follows the learning rate. It may be a schedule.
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
@@ -131,7 +131,7 @@ def adamax(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     *,
-    eps_placement: str = "decay",
+    eps_placement: str = "moment",
     weight_decay: optax.ScalarOrSchedule = 0.0,
     l2_decay: optax.ScalarOrSchedule = 0.0,
     l1_decay: optax.ScalarOrSchedule = 0.0,
@@ -145,7 +145,7 @@ def adamax(
         b1: The first moment's rate.
         b2: The second moment's rate.
         eps: Keeps the denominator above zero.
-        eps_placement: `"decay"`, `"gradient"` (as in optax) or `"denominator"`.
+        eps_placement: `"moment"`, `"gradient"` (as in optax) or `"denominator"`.
         weight_decay: Decoupled decay, which follows the learning rate. It may be a schedule.
         l2_decay: L2 regularisation, added to the gradient.
         l1_decay: L1 regularisation, added to the gradient.
@@ -211,7 +211,7 @@ def radam(
         [-1.5  2. ]
     """
     before, after = decays(weight_decay, l2_decay, l1_decay, mask)
-    threshold = checks.optional("threshold", threshold, 5)
+    threshold = check_optional("threshold", threshold, 5)
     rule = scale_by_radam(
         b1, b2, eps, eps_root, threshold, nesterov=nesterov, state_dtype=state_dtype
     )

@@ -2,9 +2,9 @@
 
 import optax
 
-from optaxx._foundations import checks
-from optaxx._foundations.masks import Mask
+from optaxx._arguments import check_schedule
 from optaxx._rules.decay import add_decay
+from optaxx._trees.masks import Mask
 
 
 def decays(
@@ -15,5 +15,5 @@ def decays(
 ) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
     """The decay before a rule and after it. Both are there even if zero, so the state is too."""
     for name, x in (("weight_decay", weight_decay), ("l2_decay", l2_decay), ("l1_decay", l1_decay)):
-        checks.schedule(name, x)
+        check_schedule(name, x)
     return add_decay(l2_decay, l1_decay, mask=mask), add_decay(weight_decay, mask=mask)

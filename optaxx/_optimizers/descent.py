@@ -4,14 +4,15 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks, storage
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.types import Scalar
+from optaxx._arguments import check_number
 from optaxx._optimizers.decays import decays
 from optaxx._rules.adagrad import scale_by_adagrad
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.momentum import scale_by_momentum
 from optaxx._rules.stateless import scale
+from optaxx._storage import formats
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar
 
 
 def sgd(
@@ -56,7 +57,7 @@ def sgd(
     """
     before, after = decays(weight_decay, l2_decay, l1_decay, mask)
     if accumulator_dtype is not None:
-        state_dtype = storage.requested(accumulator_dtype, "accumulator_dtype").dtype
+        state_dtype = formats.requested(accumulator_dtype, "accumulator_dtype").dtype
     if momentum is not None:
         rule = scale_by_momentum(
             momentum, nesterov=nesterov, dampening=dampening, state_dtype=state_dtype
@@ -114,7 +115,7 @@ def sparse_momentum(
         [-0.  -1.5]
     """
     before, after = decays(weight_decay, l2_decay, l1_decay, mask)
-    rescale = scale(checks.number("rescale_grad", rescale_grad, at_least=0))
+    rescale = scale(check_number("rescale_grad", rescale_grad, at_least=0))
     rule = scale_by_momentum(momentum, nesterov=nesterov, state_dtype=state_dtype)
     return optax.chain(rescale, before, rule, after, scale_by_learning_rate(learning_rate))
 
@@ -124,7 +125,7 @@ def adagrad(
     initial_accumulator_value: Scalar = 0.1,
     eps: Scalar = 1e-7,
     *,
-    eps_placement: str = "root",
+    eps_placement: str = "moment",
     row_wise: bool = False,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     l2_decay: optax.ScalarOrSchedule = 0.0,
@@ -141,7 +142,7 @@ def adagrad(
         learning_rate: A rate or a schedule.
         initial_accumulator_value: The sum of squares at the start.
         eps: Keeps the denominator above zero.
-        eps_placement: `"root"` or `"denominator"`.
+        eps_placement: `"moment"`, which is under the root, or `"denominator"`.
         row_wise: Keep one sum for each row of a matrix, as FBGEMM does.
         weight_decay: Decoupled decay, which follows the learning rate. It may be a schedule.
         l2_decay: L2 regularisation, added to the gradient.

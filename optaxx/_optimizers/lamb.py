@@ -3,13 +3,13 @@
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import masks
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.types import Scalar
 from optaxx._optimizers.decays import decays
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
+from optaxx._trees import masks
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar
 
 
 def lamb(

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, nesting
-from optaxx._foundations.dtypes import widen
-from optaxx._foundations.states import LossScaleState, SkipState, StaticScaleState
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import Scalar, Tree
+from optaxx._arguments import check_integer, check_number, check_precise
+from optaxx._dtypes import widen
 from optaxx._precision.skipping import guarded_init, guarded_update
+from optaxx._state import search
+from optaxx._state.classes import LossScaleState, SkipState, StaticScaleState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._types import Scalar, Tree
 
 
 def dynamic_loss_scale(
@@ -61,12 +63,12 @@ def dynamic_loss_scale(
         [4096.0] [-0.25]
     """
     checked = as_inner("inner", inner)
-    interval = checks.integer("growth_interval", growth_interval, at_least=1)
-    growth = checks.number("growth_factor", growth_factor, at_least=1)
-    backoff = checks.number("backoff_factor", backoff_factor, above=0, at_most=1)
+    interval = check_integer("growth_interval", growth_interval, at_least=1)
+    growth = check_number("growth_factor", growth_factor, at_least=1)
+    backoff = check_number("backoff_factor", backoff_factor, above=0, at_most=1)
     # The reciprocal must be a normal float32 too.
     first, low, high = (
-        checks.precise(name, value, at_least=2.0**-126, at_most=2.0**126)
+        check_precise(name, value, at_least=2.0**-126, at_most=2.0**126)
         for name, value in (
             ("init_scale", init_scale),
             ("min_scale", min_scale),
@@ -129,7 +131,7 @@ def scale_loss(loss: ArrayLike, opt_state: Tree) -> jax.Array:
         8192.0
     """
     scales = (LossScaleState, StaticScaleState)
-    nesting.check_order(opt_state, using=(*scales, SkipState))
-    for found in nesting.find(opt_state, scales):
+    check_order(opt_state, using=(*scales, SkipState))
+    for found in search.find(opt_state, scales):
         loss = widen(loss) * found.state.loss_scale
     return cast(jax.Array, loss)

@@ -6,18 +6,23 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
-from optaxx._foundations import checks, copies, cpu, nesting, visits, window
-from optaxx._foundations.copies import SOURCES, Weight, wide_copy
-from optaxx._foundations.dtypes import distance, is_half, widen
-from optaxx._foundations.leaves import Leaves, per_weight
-from optaxx._foundations.noise import Seed
-from optaxx._foundations.slices import IndexedSlices, Leaf, is_sparse, map_values
-from optaxx._foundations.states import MasterState, RoundingState
-from optaxx._foundations.transform import Inner, Transformation, as_inner, transformation
-from optaxx._foundations.types import Tree
-from optaxx._foundations.verdict import Verdict
-from optaxx._foundations.window import Window
+from optaxx._arguments import check_choice
+from optaxx._backends import cpu
+from optaxx._dtypes import distance, is_half, widen
+from optaxx._hints.derived_weights import DERIVATIONS
+from optaxx._hints.skipped_step import Skip
+from optaxx._state.classes import MasterState, RoundingState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import Inner, Transformation, as_inner, transformation
+from optaxx._storage import precise_weights
+from optaxx._storage.precise_weights import Weight, wide_copy
+from optaxx._storage.rounding_noise import CountAndRows, RowIds, Seed
+from optaxx._tables import map_rows
+from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse, map_values
+from optaxx._trees.leaves import Leaves, per_weight
+from optaxx._types import Tree
 
 
 def master_weights(
@@ -53,7 +58,7 @@ def master_weights(
         >>> print(w)
         [0.984375]
     """
-    return _wrap(as_inner("inner", inner), checks.choice("bits", bits, (32, 24)))
+    return _wrap(as_inner("inner", inner), check_choice("bits", bits, (32, 24)))
 
 
 def stochastic_rounding(
@@ -96,14 +101,14 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
         wide = jax.tree.map(lambda p: widen(p) if is_half(p) else p, params)
         fields, count = (per_weight(first_extra, params), inner.init(wide)), jnp.zeros((), "int32")
         state = MasterState(*fields) if bits == 32 else RoundingState(count, *fields)
-        return nesting.check_order(state)
+        return check_order(state)
 
     def update(
         updates: Tree, state: MasterState | RoundingState, params: Tree = None, **extra: object
     ) -> tuple[Tree, MasterState | RoundingState]:
-        grads, verdict = Leaves(updates, params), Verdict.of(state)
+        grads, skip = Leaves(updates, params), Skip.of(state)
         values = grads.weights("stochastic_rounding" if bits == 16 else "master_weights")
-        extras = grads.optional(copies.extras_in(state))
+        extras = grads.optional(precise_weights.extras_in(state))
         halves = {
             i: w
             for i, w in enumerate(map(Weight, values, extras))
@@ -115,38 +120,47 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
                     f"{grads.names[i]!r} is {weight.value.dtype} now, but was wider at init, "
                     "so it has no master copy. Cast the weights before init."
                 )
+        # The inner optimizer steps the precise weights, and knows nothing of half precision.
         precise = [halves[i].precise() if i in halves else x for i, x in enumerate(values)]
-        with SOURCES.holding((precise[i], weight) for i, weight in halves.items()):
+        with DERIVATIONS.holding(
+            (precise[i], Partial(Weight.precise, w)) for i, w in halves.items()
+        ):
             out, inner_state = inner.update(
                 grads.replace(map_values(widen, g) for g in grads),
                 state.inner_state,
                 grads.replace(precise, params),
                 **extra,
             )
+        # Each step becomes the distance from the stored weight to the new precise one, which
+        # `apply_updates` then rounds.
         steps: list[Leaf] = [*grads.of(out)]
         last = None
         for i, weight in halves.items():
-            seed = functools.partial(copies.seed, state, grads.names[i])
+            seed = functools.partial(precise_weights.seed, state, grads.names[i])
             if is_sparse(step := steps[i]):
-                steps[i], extras[i] = _follow_rows(step, weight, seed, verdict)
+                steps[i], extras[i] = _follow_rows(step, weight, seed, skip)
                 continue
             # A skipped step leaves the same precise weight, in a form that needs no old buffer.
-            target = verdict.keep(precise[i] + step, precise[i])
+            target = skip.keep(precise[i] + step, precise[i])
             if bits == 24 and isinstance(state, RoundingState) and target.size >= cpu.SMALL:
-                target = last = _in_turn(target, last, state.count)
-            new = weight.moved_to(target, seed(window.WEIGHTS.get(weight.value)))
+                target = last = _in_turn(target, last, CountAndRows.of(state.count).count)
+            new = weight.moved_to(target, seed())
             steps[i], extras[i] = distance(new.value, weight.value), new.extra
-        fields = grads.replace(extras, copies.extras_in(state)), inner_state
+        fields = grads.replace(extras, precise_weights.extras_in(state)), inner_state
         if isinstance(state, MasterState):
-            return grads.replace(steps, out), verdict.vouch(MasterState(*fields), "master")
-        new_state = RoundingState(optax.safe_increment(state.count), *fields)
-        return grads.replace(steps, out), verdict.vouch(new_state, "correction")
+            return grads.replace(steps, out), skip.handled(MasterState(*fields), "master")
+        new_state = RoundingState._make([CountAndRows.of(state.count).next().as_field(), *fields])
+        return grads.replace(steps, out), skip.handled(new_state, "correction")
 
     return transformation(init, update)
 
 
 def _in_turn(target: jax.Array, last: jax.Array | None, count: jax.Array) -> jax.Array:
-    """A CPU stores each target, to write both parts of the weight. They can share one buffer."""
+    """`target`, computed only after the last leaf's.
+
+    A CPU stores each target, since it writes the weight and its correction in two loops. XLA would
+    compute all the leaves' targets first. Taken one after another, they share one buffer.
+    """
 
     def after_last(x: jax.Array) -> jax.Array:
         return cpu.after(count if last is None else count | (last.ravel()[0] > 0), x)
@@ -155,19 +169,21 @@ def _in_turn(target: jax.Array, last: jax.Array | None, count: jax.Array) -> jax
 
 
 def _follow_rows(
-    step: IndexedSlices, weight: Weight, seed: Callable[[Window], Seed | None], verdict: Verdict
+    step: IndexedSlices, weight: Weight, seed: Callable[[RowIds], Seed | None], skip: Skip
 ) -> tuple[Leaf, jax.Array | None]:
     """Moves some rows of the precise weight. Returns the weight's update, and its new extra."""
 
-    def on_rows(block: visits.Block, extra: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+    def on_rows(
+        block: map_rows.Block, extra: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
         at = block.rows
         old: Weight = jax.tree.map(at.take, Weight(weight.value, extra))
-        new = old.moved_to(old.precise() + block.values, seed(Window(weight.value, at)))
+        new = old.moved_to(old.precise() + block.values, seed(RowIds(at.ids, at.axis, step.shape)))
         if extra is None or new.extra is None:
             return distance(new.value, old.value), None
-        extra = verdict.put(extra, at, new.extra)
+        extra = skip.put(extra, at, new.extra)
         # With the copy read back from its table, XLA needs no buffer for the old rows.
         return distance(new.value if extra.dtype == jnp.int8 else at.take(extra), old.value), extra
 
     home = weight.value if weight.extra is None else weight.extra
-    return visits.visit(on_rows, step, home, weight.extra)
+    return map_rows.visit(on_rows, step, home, weight.extra)

@@ -6,9 +6,11 @@ import jax
 import jax.core
 import jax.numpy as jnp
 
-from optaxx._foundations import copies, meshes, paths
-from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, wide_dtype
-from optaxx._foundations.types import Tree
+from optaxx._backends import meshes
+from optaxx._dtypes import dtype_of, is_half, shape_of, wide_dtype
+from optaxx._storage import precise_weights
+from optaxx._trees import paths
+from optaxx._types import Tree
 
 Params = TypeVar("Params")
 State = TypeVar("State")
@@ -34,7 +36,7 @@ def get_master_weights(params: Params, opt_state: Tree) -> Params:
         >>> print(w, get_master_weights(w, state))
         [1] [0.999]
     """
-    weights = copies.weights(params, opt_state)
+    weights = precise_weights.weights(params, opt_state)
     return paths.updated(params, {k: w.precise() for k, w in weights.items() if is_half(w.value)})
 
 
@@ -58,7 +60,7 @@ def set_master_weights(params: Params, opt_state: State, weights: Tree) -> tuple
         >>> print(w, get_master_weights(w, state))
         [1] [1.001]
     """
-    old, loaded = copies.weights(params, opt_state), paths.named(weights)
+    old, loaded = precise_weights.weights(params, opt_state), paths.named(weights)
     if odd := sorted(old.keys() - loaded.keys() | loaded.keys() - paths.named(params).keys()):
         raise ValueError(f"Only one of weights and params has {paths.preview(odd)}.")
     values, extras = dict(loaded), {}
@@ -73,7 +75,7 @@ def set_master_weights(params: Params, opt_state: State, weights: Tree) -> tuple
         values[name] = jnp.array(new.value, dtype_of(weight.value))
         if weight.extra is not None and new.extra is not None:
             extras[name] = _placed(jnp.array(new.extra), weight.extra)
-    return paths.updated(params, values), copies.with_extras(opt_state, extras)
+    return paths.updated(params, values), precise_weights.with_extras(opt_state, extras)
 
 
 def _placed(x: jax.Array, like: jax.Array) -> jax.Array:

@@ -4,14 +4,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import measured, nesting, norms, storage
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.merging import coalesced
-from optaxx._foundations.slices import scaled, zeroed_if
-from optaxx._foundations.states import SkipState
-from optaxx._foundations.transform import Inner, as_inner, transformation
-from optaxx._foundations.types import Scalar, Tree
-from optaxx._foundations.verdict import Verdict
+from optaxx._hints import known_norms
+from optaxx._hints.skipped_step import Skip
+from optaxx._state.classes import SkipState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import Inner, as_inner, transformation
+from optaxx._storage import formats
+from optaxx._tables.coalescing import coalesced
+from optaxx._tables.indexed_slices import scaled, zeroed_if
+from optaxx._trees import norms
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Scalar, Tree
 
 
 def skip_nonfinite(
@@ -52,9 +55,7 @@ def skip_nonfinite(
 def guarded_init(inner: Inner, params: Tree) -> SkipState:
     """The state of a run with no skips yet."""
     skipped, skips, norm = (jnp.zeros((), dtype) for dtype in (bool, jnp.int32, jnp.float32))
-    return nesting.check_order(
-        SkipState(skipped, skips, norm, storage.init_wide(inner.init, params))
-    )
+    return check_order(SkipState(skipped, skips, norm, formats.init_wide(inner.init, params)))
 
 
 def guarded_update(
@@ -74,7 +75,7 @@ def guarded_update(
     skip = ~jnp.isfinite(norm)
 
     grads = [scaled(g, unscale) for g in raw]
-    with measured.SQUARES.holding(zip(grads, squares, strict=True)):
+    with known_norms.SQUARES.holding(zip(grads, squares, strict=True)):
         out, inner_state = update_unless(
             skip, inner, leaves.replace(grads), state.inner_state, params, extra
         )
@@ -86,7 +87,7 @@ def update_unless(
     skip: jax.Array, inner: Inner, grads: Tree, state: Tree, params: Tree, extra: dict[str, object]
 ) -> tuple[Tree, Tree]:
     """A step of `inner`, or if `skip` is true, zeros and the state as it was."""
-    verdict = Verdict(skip)
-    out, new = inner.update(grads, verdict.tell(state), params, **extra)
+    with Skip(skip).told_to(state) as undo:
+        out, new = inner.update(grads, state, params, **extra)
     steps = Leaves(out)
-    return steps.replace(zeroed_if(skip, x) for x in steps), verdict.undo(new, state)
+    return steps.replace(zeroed_if(skip, x) for x in steps), undo(new)

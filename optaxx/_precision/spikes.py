@@ -4,15 +4,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, measured, nesting, norms, storage
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.merging import coalesced
-from optaxx._foundations.slices import scaled
-from optaxx._foundations.states import SpikeState
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import Scalar, Tree
-from optaxx._foundations.verdict import Verdict
+from optaxx._arguments import check_integer, check_number
+from optaxx._hints import known_norms
+from optaxx._hints.skipped_step import Skip
 from optaxx._precision.skipping import update_unless
+from optaxx._state.classes import SpikeState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._storage import formats
+from optaxx._tables.coalescing import coalesced
+from optaxx._tables.indexed_slices import scaled
+from optaxx._trees import norms
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Scalar, Tree
 
 
 def skip_spikes(
@@ -50,29 +54,29 @@ def skip_spikes(
         >>> print(tx.update(jnp.array([2.0]), state)[0], tx.update(jnp.array([9.0]), state)[0])
         [-2.] [0.]
     """
-    checked, factor = as_inner("inner", inner), checks.number("factor", factor, above=1)
-    history = checks.integer("history", history, at_least=1)
-    patience = checks.integer("patience", patience, at_least=1)
+    checked, factor = as_inner("inner", inner), check_number("factor", factor, above=1)
+    history = check_integer("history", history, at_least=1)
+    patience = check_integer("patience", patience, at_least=1)
 
     def init(params: Tree) -> SpikeState:
         spikes, in_a_row, seen = (jnp.zeros((), jnp.int32) for _ in range(3))
         skipped, mean = jnp.zeros((), bool), jnp.zeros((), jnp.float32)
-        inner_state = storage.init_wide(checked.init, params)
-        return nesting.check_order(SpikeState(skipped, spikes, in_a_row, seen, mean, inner_state))
+        inner_state = formats.init_wide(checked.init, params)
+        return check_order(SpikeState(skipped, spikes, in_a_row, seen, mean, inner_state))
 
     def update(
         updates: Tree, state: SpikeState, params: Tree = None, **extra: object
     ) -> tuple[Tree, SpikeState]:
-        leaves, outside = Leaves(updates, params), Verdict.of(state)
+        leaves, outside = Leaves(updates, params), Skip.of(state)
         grads = [coalesced(g) for g in leaves]
-        squares = measured.sums_of_squares(grads)
+        squares = known_norms.sums_of_squares(grads)
         norm = norms.norm(squares).astype(jnp.float32)
         finite = jnp.isfinite(norm)
         high = finite & (5 * state.seen >= history) & (norm > factor * state.mean_norm)
         spike = high & (state.in_a_row < patience)
-        skip = spike | ~finite if outside.skip is None else spike | ~finite | outside.skip
+        skip = spike | ~finite if outside.flag is None else spike | ~finite | outside.flag
         grads = [scaled(g, 1) for g in grads]
-        with measured.SQUARES.holding(zip(grads, squares, strict=True)):
+        with known_norms.SQUARES.holding(zip(grads, squares, strict=True)):
             out, inner_state = update_unless(
                 skip, checked, leaves.replace(grads), state.inner_state, params, extra
             )
@@ -86,6 +90,6 @@ def skip_spikes(
             mean_norm=jnp.where(skip, state.mean_norm, mean),
             inner_state=inner_state,
         )
-        return out, outside.vouch(new_state, "inner_state")
+        return out, outside.handled(new_state, "inner_state")
 
     return transformation(init, update)

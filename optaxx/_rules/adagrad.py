@@ -4,19 +4,20 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks
-from optaxx._foundations.dtypes import abs_square, like, root
-from optaxx._foundations.states import AdagradState
-from optaxx._foundations.storage import Slot
-from optaxx._foundations.types import Scalar
+from optaxx._arguments import check_boolean, check_epsilon, check_number
+from optaxx._dtypes import abs_square, like, root
 from optaxx._rules.elementwise import Step, elementwise
+from optaxx._rules.eps_placement import check_placement
+from optaxx._state.classes import AdagradState
+from optaxx._storage.formats import Slot
+from optaxx._types import Scalar
 
 
 def scale_by_adagrad(
     initial_accumulator_value: Scalar = 0.1,
     eps: Scalar = 1e-7,
     *,
-    eps_placement: str = "root",
+    eps_placement: str = "moment",
     row_wise: bool = False,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -25,7 +26,7 @@ def scale_by_adagrad(
     ```
     sum += g**2                                   row_wise: mean(g**2) over the row
 
-    "root"         direction = g / sqrt(sum + eps)      optax
+    "moment"       direction = g / sqrt(sum + eps)      optax
     "denominator"  direction = g / (sqrt(sum) + eps)    PyTorch, FBGEMM
     ```
 
@@ -52,13 +53,13 @@ def scale_by_adagrad(
         >>> print(tx.update(g, tx.init(g))[0].round(4))
         [[0.2 1.4]]
     """
-    start = checks.number("initial_accumulator_value", initial_accumulator_value, at_least=0)
-    eps = checks.epsilon(eps)
-    checks.choice("eps_placement", eps_placement, ("root", "denominator"))
+    start = check_number("initial_accumulator_value", initial_accumulator_value, at_least=0)
+    eps = check_epsilon(eps)
+    place = check_placement(eps_placement, "moment", "denominator")
 
     def direction(step: Step) -> jax.Array:
         (total,) = step.new
-        if eps_placement == "root":
+        if place == "moment":
             return step.gradient / root(total + like(eps, total))
         return step.gradient / (root(total) + like(eps, total))
 
@@ -68,7 +69,7 @@ def scale_by_adagrad(
         squared=True,
         grows=True,
         start=start,
-        by_row=checks.boolean("row_wise", row_wise),
+        by_row=check_boolean("row_wise", row_wise),
     )
     slots = {"sum_of_squares": slot}
     return elementwise(AdagradState, slots, lambda t: direction, state_dtype, rests=True)

@@ -4,12 +4,13 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks, latecomers
-from optaxx._foundations.dtypes import like, root
-from optaxx._foundations.states import AdamState
-from optaxx._foundations.types import Scalar
-from optaxx._rules import moments
+from optaxx._arguments import check_decay_rate, check_epsilon, check_optional, is_zero
+from optaxx._dtypes import like, root
+from optaxx._rules import moments, new_weights
 from optaxx._rules.elementwise import Formula, Step, elementwise
+from optaxx._rules.eps_placement import check_placement
+from optaxx._state.classes import AdamState
+from optaxx._types import Scalar
 
 
 def scale_by_adam(
@@ -21,7 +22,7 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
     bias_correction: bool = True,
-    eps_placement: str = "after_correction",
+    eps_placement: str = "denominator",
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam's direction (Kingma and Ba, 2015). Chain it with a learning rate.
@@ -43,7 +44,7 @@ def scale_by_adam(
         mu_dtype: The first moment's dtype, if it is not `state_dtype`.
         nesterov: Whether the first moment looks one step ahead (Dozat, 2016).
         bias_correction: Whether to divide by `1 - b**t`. DeBERTa does not.
-        eps_placement: `"after_correction"` as above, or `"before_correction"` to divide by
+        eps_placement: `"denominator"` as above, or `"before_correction"` to divide by
             `(sqrt(v) + eps) / sqrt(1 - b2**t)`, as `torch.optim.SparseAdam` does.
         state_dtype: The moments' dtype. bfloat16 and int8 are rounded stochastically.
 
@@ -58,20 +59,20 @@ def scale_by_adam(
         >>> print(tx.update(g, tx.init(g))[0].round(4))
         [1. 0.]
     """
-    b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
-    eps, under_root = checks.epsilon(eps), checks.optional("eps_root", eps_root, 0)
-    checks.choice("eps_placement", eps_placement, ("after_correction", "before_correction"))
+    b1, b2 = check_decay_rate("b1", b1), check_decay_rate("b2", b2)
+    eps, under_root = check_epsilon(eps), check_optional("eps_root", eps_root, 0)
+    place = check_placement(eps_placement, "denominator", "before_correction")
 
     def formula_at(t: jax.Array) -> Formula:
         mean = moments.corrected_mean(b1, t if bias_correction else None, nesterov=nesterov)
         c2 = 1 / moments.bias(b2, t) if bias_correction else 1.0
-        floor = eps * c2**0.5 if eps_placement == "before_correction" else eps
+        floor = eps * c2**0.5 if place == "before_correction" else eps
 
         def direction(step: Step) -> jax.Array:
             m, nu = mean(step), step.new[1]
             v = abs(nu) * like(c2, nu)
-            v = v if checks.is_zero(under_root) else v + like(under_root, v)
-            return m / latecomers.limited(root(v) + like(floor, v), abs(m), nu)
+            v = v if is_zero(under_root) else v + like(under_root, v)
+            return m / new_weights.limited(root(v) + like(floor, v), abs(m), nu)
 
         return direction
 

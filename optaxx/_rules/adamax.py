@@ -5,15 +5,14 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks
-from optaxx._foundations.dtypes import like
-from optaxx._foundations.states import AdamaxState
-from optaxx._foundations.storage import Slot
-from optaxx._foundations.types import Scalar
+from optaxx._arguments import check_decay_rate, check_epsilon
+from optaxx._dtypes import like
 from optaxx._rules import moments
 from optaxx._rules.elementwise import Formula, Step, elementwise
-
-_PLACEMENTS = ("decay", "gradient", "denominator")
+from optaxx._rules.eps_placement import check_placement
+from optaxx._state.classes import AdamaxState
+from optaxx._storage.formats import Slot
+from optaxx._types import Scalar
 
 
 def scale_by_adamax(
@@ -21,7 +20,7 @@ def scale_by_adamax(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     *,
-    eps_placement: str = "decay",
+    eps_placement: str = "moment",
     bias_correction: bool = True,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -31,7 +30,7 @@ def scale_by_adamax(
     m = b1*m + (1 - b1)*g
     direction = m/(1 - b1**t) / u
 
-    "decay"        u = max(b2*u + eps, |g|)            PaddlePaddle
+    "moment"       u = max(b2*u + eps, |g|)            PaddlePaddle
     "gradient"     u = max(b2*u, |g| + eps)            optax, PyTorch
     "denominator"  u = max(b2*u, |g|), then u + eps    DeBERTa, PopART
     ```
@@ -55,15 +54,15 @@ def scale_by_adamax(
         >>> print(tx.update(g, tx.init(g))[0].round(4))
         [1.  0.5]
     """
-    b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
-    eps = checks.epsilon(eps)
-    checks.choice("eps_placement", eps_placement, _PLACEMENTS)
+    b1, b2 = check_decay_rate("b1", b1), check_decay_rate("b2", b2)
+    eps = check_epsilon(eps)
+    chosen = check_placement(eps_placement, "moment", "gradient", "denominator")
 
     def add_eps(x: jax.Array, place: str) -> jax.Array:
-        return x + like(eps, x) if place == eps_placement else x
+        return x + like(eps, x) if place == chosen else x
 
     def next_nu(u: jax.Array, g: jax.Array) -> jax.Array:
-        return jnp.maximum(add_eps(like(b2, u) * u, "decay"), add_eps(abs(g), "gradient"))
+        return jnp.maximum(add_eps(like(b2, u) * u, "moment"), add_eps(abs(g), "gradient"))
 
     def formula_at(t: jax.Array) -> Formula:
         c1 = 1 / moments.bias(b1, t) if bias_correction else 1.0

@@ -4,16 +4,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, layers, masks, measured, norms
-from optaxx._foundations.dtypes import like, root, widen
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.merging import coalesced
-from optaxx._foundations.slices import Leaf, is_sparse, map_values, scaled
-from optaxx._foundations.states import ClipState
-from optaxx._foundations.transform import transformation
-from optaxx._foundations.types import Scalar, Tree
+from optaxx._arguments import check_number
+from optaxx._dtypes import like, root, widen
+from optaxx._hints import known_norms
 from optaxx._rules.stateless import stateless
+from optaxx._state.classes import ClipState
+from optaxx._state.wrapping import transformation
+from optaxx._tables.coalescing import coalesced
+from optaxx._tables.indexed_slices import Leaf, is_sparse, map_values, scaled
+from optaxx._trees import masks, norms, stacked_layers
+from optaxx._trees.leaves import Leaves
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar, Tree
 
 
 def clip_by_global_norm(
@@ -39,7 +41,7 @@ def clip_by_global_norm(
         >>> print(tx.update(g, tx.init(g))[0])
         [0.5 0.5 0.5 0.5]
     """
-    max_norm = checks.number("max_norm", max_norm, above=0, below=None)
+    max_norm = check_number("max_norm", max_norm, above=0, below=None)
     mask = masks.check("mask", mask)
 
     def init(params: Tree) -> ClipState:
@@ -51,7 +53,7 @@ def clip_by_global_norm(
     ) -> tuple[Tree, ClipState]:
         leaves = Leaves(updates, params)
         pairs = list(zip(map(coalesced, leaves), leaves.selected(mask), strict=True))
-        squares = measured.sums_of_squares([g for g, chosen in pairs if chosen])
+        squares = known_norms.sums_of_squares([g for g, chosen in pairs if chosen])
         norm = norms.norm(squares)
         factor = _factor(norm, max_norm)
         out = (scaled(g, factor if chosen else 1) for g, chosen in pairs)
@@ -80,14 +82,16 @@ def clip_by_norm(
         >>> print(*tx.update(g, tx.init(g))[0])
         [0. 1.] [0.5]
     """
-    max_norm = checks.number("max_norm", max_norm, above=0, below=None)
+    max_norm = check_number("max_norm", max_norm, above=0, below=None)
 
     def apply(leaves: Leaves) -> list[Leaf]:
         grads = [coalesced(g) for g in leaves]
-        pairs = list(zip(grads, layers.selected(leaves, stacked), strict=True))
-        whole = iter(measured.sums_of_squares([g for g, by_layer in pairs if not by_layer]))
-        squares = [layers.sums_of_squares(g) if by_layer else next(whole) for g, by_layer in pairs]
-        return list(map(layers.times, grads, (_factor(root(x), max_norm) for x in squares)))
+        pairs = list(zip(grads, stacked_layers.selected(leaves, stacked), strict=True))
+        whole = iter(known_norms.sums_of_squares([g for g, by_layer in pairs if not by_layer]))
+        squares = [
+            stacked_layers.sums_of_squares(g) if by_layer else next(whole) for g, by_layer in pairs
+        ]
+        return list(map(stacked_layers.times, grads, (_factor(root(x), max_norm) for x in squares)))
 
     return stateless(apply, stacked=masks.check("stacked", stacked))
 
@@ -113,8 +117,8 @@ def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtr
         >>> print(tx.update(g, tx.init(g))[0])
         [-1.   0.5  2. ]
     """
-    low = checks.number("low", low)
-    high = checks.number("high", high, below=None)
+    low = check_number("low", low)
+    high = check_number("high", high, below=None)
     known = not isinstance(low, jax.Array) and not isinstance(high, jax.Array)
     if known and low > high:
         raise ValueError(f"low must be at most high, got low={low} and high={high}.")

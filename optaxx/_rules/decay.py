@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, masks
-from optaxx._foundations.dtypes import finite_part, widen
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import Leaf, map_values, scaled
-from optaxx._foundations.states import DecayState
-from optaxx._foundations.transform import transformation
-from optaxx._foundations.types import Scalar, Tree
+from optaxx._arguments import check_schedule, is_zero
+from optaxx._dtypes import finite_part, widen
 from optaxx._rules.stateless import stateless
+from optaxx._state.classes import DecayState
+from optaxx._state.wrapping import transformation
+from optaxx._tables.indexed_slices import Leaf, map_values, scaled
+from optaxx._trees import masks
+from optaxx._trees.leaves import Leaves
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar, Tree
 
 
 def add_decay(
@@ -40,11 +41,11 @@ def add_decay(
         >>> print(tx.update(jnp.zeros(3), tx.init(w), w)[0])
         [ 1.25 -2.25  0.  ]
     """
-    at, mask = (checks.schedule("l2", l2), checks.schedule("l1", l1)), masks.check("mask", mask)
+    at, mask = (check_schedule("l2", l2), check_schedule("l1", l1)), masks.check("mask", mask)
 
     def apply(leaves: Leaves, count: jax.Array) -> list[Leaf]:
         wide, (l2, l1) = [map_values(widen, x) for x in leaves], (f(count) for f in at)
-        if checks.is_zero(l2) and checks.is_zero(l1):
+        if is_zero(l2) and is_zero(l1):
             return wide
         triples = zip(wide, leaves.weights("Decay"), leaves.selected(mask), strict=True)
         return [_decayed(x, weight, l2, l1) if chosen else x for x, weight, chosen in triples]
@@ -69,8 +70,8 @@ def add_decay(
 
 
 def _decayed(x: Leaf, weight: jax.Array, l2: Scalar, l1: Scalar) -> Leaf:
-    if not checks.is_zero(l2):
+    if not is_zero(l2):
         x = x + scaled(finite_part(weight), l2)
-    if not checks.is_zero(l1):
+    if not is_zero(l1):
         x = x + scaled(jnp.sign(weight), l1)
     return x

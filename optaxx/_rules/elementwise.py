@@ -1,23 +1,35 @@
 """The driver of every element-wise rule.
 
-A rule gives its slots and its formula, for one dense leaf in float32 or wider. The driver does
-the rest: trees, sparse gradients, skipped steps, and the format in which the slots are stored.
+A rule gives its slots and its formula, for one dense leaf in float32 or wider. A slot is an array
+of state for each weight, with the function that advances it. Momentum, for example, is
+
+    slots = {"trace": Slot(lambda trace, g: 0.9 * trace + g)}
+    elementwise(MomentumState, slots, lambda t: lambda step: step.new[0], state_dtype)
+
+For each leaf, the driver decodes the slots, advances them, and stores them again: rounded if the
+format is narrow, and unchanged if the step is skipped. It then calls the formula on what it has
+stored. A sparse gradient is taken as its dense form. But if a zero gradient changes nothing, as in
+Adagrad, the driver visits only the listed rows, and the direction is sparse too.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import cpu, norms, rows, storage, visits, window
-from optaxx._foundations.dtypes import abs_square, root, widen
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.noise import Seed
-from optaxx._foundations.owned import Rows
-from optaxx._foundations.slices import (
+from optaxx._backends import cpu
+from optaxx._dtypes import abs_square, root, widen
+from optaxx._hints.rows_in_place import Window, write_through
+from optaxx._hints.skipped_step import Skip
+from optaxx._state.classes import Quantized
+from optaxx._state.wrapping import Transformation, transformation
+from optaxx._storage import formats
+from optaxx._storage.formats import Slot, Stored, entries
+from optaxx._storage.rounding_noise import CountAndRows, RowIds, Seed
+from optaxx._tables import gather_scatter, map_rows
+from optaxx._tables.indexed_slices import (
     IndexedSlices,
     Leaf,
     as_bags,
@@ -27,12 +39,10 @@ from optaxx._foundations.slices import (
     map_values,
     zeroed_if,
 )
-from optaxx._foundations.states import Quantized
-from optaxx._foundations.storage import Slot, Stored, entries
-from optaxx._foundations.transform import Transformation, transformation
-from optaxx._foundations.types import Tree
-from optaxx._foundations.verdict import Verdict
-from optaxx._foundations.window import Window
+from optaxx._tables.sharded_rows import Rows
+from optaxx._trees import norms
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Tree
 
 
 class Step(NamedTuple):
@@ -45,7 +55,6 @@ class Step(NamedTuple):
 
 
 Formula = Callable[[Step], jax.Array]
-_Home = Window | Quantized[Window]  # Where some rows of a slot came from.
 
 
 class _Counted(Protocol):
@@ -77,44 +86,38 @@ def elementwise(
             gradient times a function of the slots. Then a sparse gradient stays sparse.
         own_dtypes: For a slot that has an argument of its own, as in optax, its name and value.
     """
-    fresh = dict.fromkeys(slots, storage.requested(state_dtype))
+    fresh = dict.fromkeys(slots, formats.requested(state_dtype))
     for name, (argument, dtype) in (own_dtypes or {}).items():
         if dtype is not None:
-            fresh[name] = storage.requested(dtype, argument)
+            fresh[name] = formats.requested(dtype, argument)
 
     def init(params: Tree) -> S:
         trees = {name: fresh[name].first(slot, params) for name, slot in slots.items()}
         return make_state(count=jnp.zeros((), jnp.int32), **trees)
 
     def update(updates: Tree, state: S, params: Tree = None, **extra: object) -> tuple[Tree, S]:
-        grads, verdict = Leaves(updates, params), Verdict.of(state)
-        count = optax.safe_increment(state.count)
-        rule = _Rule(list(slots.values()), formula_at(count.astype(float)), verdict, count)
+        grads, skip = Leaves(updates, params), Skip.of(state)
+        now = CountAndRows.of(state.count).next()
+        rule = _Rule(list(slots.values()), formula_at(now.count.astype(float)), skip, now.count)
         for name, slot in slots.items():
             _check_shapes(grads, getattr(state, name), slot)
         stored = {name: _by_leaf(grads, getattr(state, name)) for name in slots}
-        homes: dict[str, list[object]] = {
-            name: [*_by_leaf(grads, window.offered(state, name))] for name in slots
-        }
 
         out = []
         for i, g in enumerate(grads):
             before = [stored[name][i] for name in slots]
-            offered = [_as_home(homes[name][i]) for name in slots]
             arrays = jax.tree.leaves(before)
             if rests and is_sparse(g) and (g.axis == 0 or all(x.ndim == g.ndim for x in arrays)):
                 direction, after = rule.on_rows(i, g, before)
             else:
-                direction, after, offered = rule.on_all(i, g, before, offered)
+                block = now.rows.get(grads.names[i]) if now.rows else None
+                direction, after = rule.on_all(i, g, before, block)
             out.append(direction)
-            for name, x, home in zip(slots, after, offered, strict=True):
-                stored[name][i], homes[name][i] = x, home or x
+            for name, x in zip(slots, after, strict=True):
+                stored[name][i] = x
 
-        def trees(leaves: Mapping[str, Sequence[object]]) -> dict[str, Tree]:
-            return {name: _as_tree(grads, leaves[name], getattr(state, name)) for name in slots}
-
-        new_state = verdict.vouch(make_state(count=count, **trees(stored)), *slots)
-        return grads.replace(out), window.report(new_state, state, trees(homes))
+        trees = {name: _as_tree(grads, stored[name], getattr(state, name)) for name in slots}
+        return grads.replace(out), skip.handled(make_state(count=now.as_field(), **trees), *slots)
 
     return transformation(init, update)
 
@@ -124,26 +127,24 @@ class _Rule(NamedTuple):
 
     slots: list[Slot]
     formula: Formula
-    verdict: Verdict
+    skip: Skip
     count: jax.Array
 
     def on_all(
-        self, i: int, g: Leaf, stored: list[Stored], homes: list[_Home | None]
-    ) -> tuple[jax.Array, list[Stored], list[_Home | None]]:
-        """Steps every entry. A slot whose home is a window is written to its table at once."""
+        self, i: int, g: Leaf, stored: list[Stored], block: RowIds | None
+    ) -> tuple[jax.Array, list[Stored]]:
+        """Steps every entry of a leaf, which under `lazy` is a `block` of its table."""
         if is_sparse(g) and entries(stored[0]).ndim < g.ndim:
             g = map_values(widen, g).to_dense()
-        gradient = dense(g, storage.decode(stored[0])) if is_sparse(g) else widen(g)
-        after, homes = [], list(homes)
-        for k, (slot, x, home) in enumerate(zip(self.slots, stored, homes, strict=True)):
-            if slot.linear and storage.of(entries(x).dtype).exact and is_sparse(g):
-                new = self._add_rows(slot, storage.decode(x), g)
+        gradient = dense(g, formats.decode(stored[0])) if is_sparse(g) else widen(g)
+        after = []
+        for k, (slot, old) in enumerate(zip(self.slots, stored, strict=True)):
+            if slot.linear and formats.of(entries(old).dtype).exact and is_sparse(g):
+                new = self._add_rows(slot, formats.decode(old), g)
             else:
-                new = self._advance(i, k, x, gradient, home)
-            if home is not None:
-                homes[k], new = _written(home, new)
-            after.append(new)
-        return self._direction(gradient, stored, after, map_values(widen, g)), after, homes
+                new = self._advance(i, k, old, gradient, block)
+            after.append(jax.tree.map(write_through, old, new))
+        return self._direction(gradient, stored, after, map_values(widen, g)), after
 
     def on_rows(
         self, i: int, g: IndexedSlices, stored: list[Stored]
@@ -158,39 +159,38 @@ class _Rule(NamedTuple):
             before, after, tables = self._write_rows(i, stored, Rows(ids, 0), rms)
             # Where slices cancel exactly, each times 1/eps would wipe out the weights' digits.
             factors = jnp.where(rms == 0, 0, self._direction(jnp.ones_like(rms), before, after))
-            factors = rows.take(factors, placed.ids.T).T
+            factors = gather_scatter.take(factors, placed.ids.T).T
             weights = factors if bags.weights is None else factors * bags.weights
             return from_bags(bags._replace(weights=weights), g.shape), tables
 
-        def step(block: visits.Block, tables: list[Stored]) -> tuple[jax.Array, list[Stored]]:
+        def step(block: map_rows.Block, tables: list[Stored]) -> tuple[jax.Array, list[Stored]]:
             before, after, tables = self._write_rows(i, tables, *block)
             return self._direction(block.values, before, after), tables
 
-        return visits.visit(step, g, entries(stored[0]), stored)
+        return map_rows.visit(step, g, entries(stored[0]), stored)
 
     def _write_rows(
         self, i: int, stored: list[Stored], at: Rows, g: jax.Array
     ) -> tuple[list[Stored], list[Stored], list[Stored]]:
         """Each slot's old rows, its new rows, and its table with those."""
-        homes = jax.tree.map(lambda table: Window(table, at), stored)
-        before, after = jax.tree.map(Window.read, homes), []
+        windows = jax.tree.map(lambda table: Window(table, at), stored)
+        before, after = jax.tree.map(Window.read, windows), []
         for k, old in enumerate(before):
-            homes[k], new = _written(homes[k], self._advance(i, k, old, g, homes[k]))
-            after.append(new)
-        return before, after, jax.tree.map(lambda home: home.table, homes)
+            new = self._advance(i, k, old, g, RowIds(at.ids, at.axis, entries(stored[k]).shape))
+            after.append(jax.tree.map(Window.write, windows[k], new))
+        return before, after, jax.tree.map(Window.table_with, windows, after)
 
-    def _advance(self, i: int, k: int, stored: Stored, g: jax.Array, home: _Home | None) -> Stored:
-        old = entries(stored)
-        seed = Seed(self.count, len(self.slots) * i + k, next(iter(jax.tree.leaves(home)), None))
-        g = g if old.ndim == g.ndim else _rms(g, old)
-        return storage.of(old.dtype).advance(self.slots[k], stored, g, seed, self.verdict)
+    def _advance(self, i: int, k: int, old: Stored, g: jax.Array, block: RowIds | None) -> Stored:
+        values, seed = entries(old), Seed(self.count, len(self.slots) * i + k, block)
+        g = g if values.ndim == g.ndim else _rms(g, values)
+        return formats.of(values.dtype).advance(self.slots[k], old, g, seed, self.skip)
 
     def _add_rows(self, slot: Slot, old: jax.Array, g: IndexedSlices) -> jax.Array:
         # Skipping ahead of the scatter leaves it free to work in place.
-        zero, skip = jnp.zeros((), old.dtype), self.verdict.skip
+        zero = jnp.zeros((), old.dtype)
         added = map_values(lambda x: slot.advance(zero, x), g)
-        added = added if skip is None else zeroed_if(skip, added)
-        return added + self.verdict.keep(slot.advance(old, zero), old)
+        added = added if self.skip.flag is None else zeroed_if(self.skip.flag, added)
+        return added + self.skip.keep(slot.advance(old, zero), old)
 
     def _direction(
         self, g: jax.Array, old: list[Stored], new: list[Stored], addend: Leaf | None = None
@@ -198,7 +198,7 @@ class _Rule(NamedTuple):
         """From what is stored, so that XLA can update the state in place."""
 
         def value(slot: Slot, stored: Stored) -> jax.Array:
-            x = storage.decode(stored)
+            x = formats.decode(stored)
             x = x if x.ndim == g.ndim else jnp.expand_dims(x, tuple(range(1, g.ndim)))
             return x if slot.real else x.astype(jnp.promote_types(x.dtype, g.dtype))
 
@@ -215,9 +215,9 @@ def _check_shapes(grads: Leaves, field: Tree, slot: Slot) -> None:
 def _by_leaf(grads: Leaves, field: Tree) -> list[Stored]:
     """A field of the state as a list, with the scales of each leaf next to its codes."""
     if not isinstance(field, Quantized):
-        return cast(list[Stored], grads.objects(field))
-    pairs = zip(*map(grads.objects, field), strict=True)
-    return [cast(Stored, x) if scales is None else Quantized(x, scales) for x, scales in pairs]
+        return [*grads.matching(field)]
+    pairs = zip(grads.matching(field.codes), grads.optional(field.scales), strict=True)
+    return [x if scales is None else Quantized(x, scales) for x, scales in pairs]
 
 
 def _as_tree(grads: Leaves, leaves: Sequence[object], field: Tree) -> Tree:
@@ -226,16 +226,6 @@ def _as_tree(grads: Leaves, leaves: Sequence[object], field: Tree) -> Tree:
         return grads.replace(leaves, field)
     pairs = [x if isinstance(x, Quantized) else (x, None) for x in leaves]
     return Quantized(*(grads.replace((x[n] for x in pairs), field[n]) for n in range(2)))
-
-
-def _as_home(x: object) -> _Home | None:
-    return cast(_Home, x) if isinstance(jax.tree.leaves(x)[0], Window) else None
-
-
-def _written(home: _Home, new: Stored) -> tuple[_Home, Stored]:
-    """The windows after a write, and the rows to go on with."""
-    home = jax.tree.map(Window.write, home, new)
-    return home, jax.tree.map(Window.read_back, home, new)
 
 
 def _rms(g: jax.Array, slot: jax.Array) -> jax.Array:

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks
-from optaxx._foundations.leaves import Leaves, addable
-from optaxx._foundations.slices import scaled
-from optaxx._foundations.states import LearningRateState
-from optaxx._foundations.transform import transformation
-from optaxx._foundations.types import Tree
+from optaxx._arguments import check_schedule
+from optaxx._state.classes import LearningRateState
+from optaxx._state.wrapping import transformation
+from optaxx._tables.indexed_slices import scaled
+from optaxx._trees.leaves import Leaves, addable
+from optaxx._types import Tree
 
 
 def scale_by_learning_rate(
@@ -38,7 +38,7 @@ def scale_by_learning_rate(
     """
     if learning_rate is None:
         return optax.with_extra_args_support(optax.identity())
-    schedule = checks.schedule("learning_rate", learning_rate)
+    schedule = check_schedule("learning_rate", learning_rate)
 
     def init(params: Tree) -> LearningRateState:
         count = jnp.zeros((), jnp.int32)

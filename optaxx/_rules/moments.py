@@ -6,11 +6,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from optaxx._foundations import latecomers
-from optaxx._foundations.dtypes import abs_square, like
-from optaxx._foundations.storage import Slot
-from optaxx._foundations.types import Scalar, T
+from optaxx._dtypes import abs_square, like
+from optaxx._rules import new_weights
 from optaxx._rules.elementwise import Formula, Step
+from optaxx._storage.formats import Slot
+from optaxx._types import Scalar, T
 
 
 def with_betas(state_type: Callable[..., T], b1: Scalar, b2: Scalar) -> Callable[..., T]:
@@ -24,10 +24,10 @@ def mean(rate: Scalar) -> Slot:
 
 
 def mean_square(rate: Scalar) -> Slot:
-    """Adam's second moment. Its sign is the mark of `latecomers`."""
+    """Adam's second moment. Its sign is the mark of `new_weights`."""
 
     def advance(nu: jax.Array, g: jax.Array) -> jax.Array:
-        return latecomers.marked_as(nu, average(abs(nu), abs_square(g), rate))
+        return new_weights.marked_as(nu, average(abs(nu), abs_square(g), rate))
 
     return Slot(advance, real=True, squared=True)
 

@@ -4,12 +4,12 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks
-from optaxx._foundations.dtypes import like
-from optaxx._foundations.states import MomentumState
-from optaxx._foundations.storage import Slot
-from optaxx._foundations.types import Scalar
+from optaxx._arguments import check_number, check_precise
+from optaxx._dtypes import like
 from optaxx._rules.elementwise import Step, elementwise
+from optaxx._state.classes import MomentumState
+from optaxx._storage.formats import Slot
+from optaxx._types import Scalar
 
 
 def scale_by_momentum(
@@ -46,8 +46,8 @@ def scale_by_momentum(
         >>> print(tx.update(g, tx.init(g))[0])
         [ 3. -6.]
     """
-    momentum = checks.precise("momentum", momentum, at_least=0, at_most=1)
-    dampening = checks.number("dampening", dampening, at_least=0, at_most=1)
+    momentum = check_precise("momentum", momentum, at_least=0, at_most=1)
+    dampening = check_number("dampening", dampening, at_least=0, at_most=1)
     if nesterov and not isinstance(dampening, jax.Array) and dampening:
         raise ValueError(f"dampening must be 0 with nesterov, got {dampening}.")
 

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._foundations import checks, latecomers
-from optaxx._foundations.dtypes import like, root
-from optaxx._foundations.states import RAdamState
-from optaxx._foundations.types import Scalar
-from optaxx._rules import moments
+from optaxx._arguments import check_decay_rate, check_epsilon, check_number, check_optional, is_zero
+from optaxx._dtypes import like, root
+from optaxx._rules import moments, new_weights
 from optaxx._rules.elementwise import Formula, Step, elementwise
+from optaxx._state.classes import RAdamState
+from optaxx._types import Scalar
 
 
 def scale_by_radam(
@@ -56,9 +56,9 @@ def scale_by_radam(
         >>> print(tx.update(g, tx.init(g))[0].round(4))
         [ 4. -8.]
     """
-    b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
-    eps, under_root = checks.epsilon(eps), checks.optional("eps_root", eps_root, 0)
-    threshold = checks.number("threshold", threshold, at_least=4)
+    b1, b2 = check_decay_rate("b1", b1), check_decay_rate("b2", b2)
+    eps, under_root = check_epsilon(eps), check_optional("eps_root", eps_root, 0)
+    threshold = check_number("threshold", threshold, at_least=4)
 
     def formula_at(t: jax.Array) -> Formula:
         mean, r = moments.corrected_mean(b1, t, nesterov=nesterov), rectifier(b2, t, threshold)
@@ -66,8 +66,8 @@ def scale_by_radam(
 
         def direction(step: Step) -> jax.Array:
             m, v = mean(step), abs(step.new[1])
-            v = v if checks.is_zero(under_root) else v + like(least, v)
-            divisor = latecomers.limited(root(v) + like(eps, v), like(r, v) * abs(m), step.new[1])
+            v = v if is_zero(under_root) else v + like(least, v)
+            divisor = new_weights.limited(root(v) + like(eps, v), like(r, v) * abs(m), step.new[1])
             return m * jnp.where(r > 0, like(r, v) / divisor, 1)
 
         return direction

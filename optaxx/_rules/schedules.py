@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks
-from optaxx._foundations.types import Scalar
+from optaxx._arguments import check_choice, check_integer, check_number
+from optaxx._types import Scalar
 
 DECAYS = {
     "linear": lambda x: 1 - x,
@@ -48,18 +48,18 @@ def warmup_schedule(
         >>> print(schedule(jnp.arange(8)))
         [0.   0.5  1.   0.75 0.5  0.25 0.   0.  ]
     """
-    peak = checks.number("peak", peak, at_least=0)
-    end = checks.number("end", end, at_least=0)
-    total = checks.integer("total_steps", total_steps, at_least=1)
-    shape = DECAYS[checks.choice("decay", decay, DECAYS)]
+    peak = check_number("peak", peak, at_least=0)
+    end = check_number("end", end, at_least=0)
+    total = check_integer("total_steps", total_steps, at_least=1)
+    shape = DECAYS[check_choice("decay", decay, DECAYS)]
     if decay == "constant" and not isinstance(end, jax.Array) and end not in (0, peak):
         raise ValueError(f"end has no effect with decay='constant', got {end}.")
     if warmup_fraction is None:
         name, given = "warmup_steps", 0 if warmup_steps is None else warmup_steps
-        warmup = checks.integer(name, given, at_least=0)
+        warmup = check_integer(name, given, at_least=0)
     elif warmup_steps is None:
         name, given = "warmup_fraction", warmup_fraction
-        warmup = total * checks.number(name, given, at_least=0, at_most=1)
+        warmup = total * check_number(name, given, at_least=0, at_most=1)
     else:
         raise ValueError("Give warmup_steps or warmup_fraction, not both.")
     span = total - warmup

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 import optax
 
-from optaxx._foundations import masks
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.slices import Leaf, scaled
-from optaxx._foundations.transform import transformation
-from optaxx._foundations.types import Scalar, Tree
+from optaxx._state.wrapping import transformation
+from optaxx._tables.indexed_slices import Leaf, scaled
+from optaxx._trees import masks
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Scalar, Tree
 
 
 def stateless(

@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, cpu, layers, masks, norms, rows
-from optaxx._foundations.dtypes import root
-from optaxx._foundations.leaves import Leaves, by_path, entries
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.merging import coalesced
-from optaxx._foundations.slices import Leaf, is_sparse, scaled
-from optaxx._foundations.states import TrustRatioState
-from optaxx._foundations.transform import transformation
-from optaxx._foundations.types import Scalar, Tree
+from optaxx._arguments import check_number, check_optional
+from optaxx._backends import cpu
+from optaxx._dtypes import root
+from optaxx._state.classes import TrustRatioState
+from optaxx._state.wrapping import transformation
+from optaxx._tables import gather_scatter
+from optaxx._tables.coalescing import coalesced
+from optaxx._tables.indexed_slices import Leaf, is_sparse, scaled
+from optaxx._trees import masks, norms, stacked_layers
+from optaxx._trees.leaves import Leaves, by_path, entries
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar, Tree
 
 
 def scale_by_trust_ratio(
@@ -57,10 +60,10 @@ def scale_by_trust_ratio(
     """
     cap = max_weight_norm
     if cap is not None:
-        cap = checks.number("max_weight_norm", cap, above=0, below=None)
+        cap = check_number("max_weight_norm", cap, above=0, below=None)
     mask, stacked = masks.check("mask", mask), masks.check("stacked", stacked)
-    floor, eps = checks.optional("min_norm", min_norm, 0), checks.optional("eps", eps, 0)
-    coefficient = checks.optional("trust_coefficient", trust_coefficient, 1)
+    floor, eps = check_optional("min_norm", min_norm, 0), check_optional("eps", eps, 0)
+    coefficient = check_optional("trust_coefficient", trust_coefficient, 1)
 
     def ratio_of(weight_square: jax.Array, square: jax.Array) -> jax.Array:
         top, bottom = (jnp.maximum(root(x), floor) for x in (weight_square, square))
@@ -70,9 +73,9 @@ def scale_by_trust_ratio(
 
     def init(params: Tree) -> TrustRatioState:
         leaves = Leaves(params)
-        flags = leaves.selected(mask), layers.selected(leaves, stacked)
+        flags = leaves.selected(mask), stacked_layers.selected(leaves, stacked)
         ones = {
-            name: rows.counters(w).astype(jnp.float32) + 1
+            name: gather_scatter.counters(w).astype(jnp.float32) + 1
             if by_layer
             else jnp.ones((), jnp.float32)
             for name, w, chosen, by_layer in zip(leaves.names, leaves.arrays(), *flags, strict=True)
@@ -89,7 +92,7 @@ def scale_by_trust_ratio(
         chosen = [i for i, flag in enumerate(leaves.selected(mask)) if flag]
         if not chosen:
             return leaves.replace(out), state
-        by_layer = layers.selected(leaves, stacked)
+        by_layer = stacked_layers.selected(leaves, stacked)
         whole = [i for i in chosen if not by_layer[i]]
         large = {i: x for i in whole if not is_sparse(x := out[i]) and x.size >= cpu.SMALL}
         in_turn = cpu.on_one_cpu(_measure_in_turn, _measure, list(large.values()))
@@ -100,11 +103,17 @@ def scale_by_trust_ratio(
         ratios = entries(state.trust_ratios)
         for i in chosen:
             if by_layer[i]:
-                x, ratio = out[i], ratio_of(*map(layers.sums_of_squares, (weights[i], out[i])))
+                x, ratio = (
+                    out[i],
+                    ratio_of(*map(stacked_layers.sums_of_squares, (weights[i], out[i]))),
+                )
             else:
                 x, square = measured.get(i) or _measure([out[i]])[0]
                 ratio = ratio_of(weight_squares[i], square)
-            out[i], ratios[leaves.names[i]] = layers.times(x, ratio), ratio.astype(jnp.float32)
+            out[i], ratios[leaves.names[i]] = (
+                stacked_layers.times(x, ratio),
+                ratio.astype(jnp.float32),
+            )
         return leaves.replace(out), TrustRatioState(ratios)
 
     return transformation(init, update)

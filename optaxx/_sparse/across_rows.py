@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var, subjaxprs
 
-from optaxx._foundations.dtypes import shape_of
-from optaxx._foundations.types import Tree
+from optaxx._dtypes import shape_of
+from optaxx._types import Tree
 
 _ROWS = 30_011  # A prime, and no number that a schedule is likely to hold.
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"}

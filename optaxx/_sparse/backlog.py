@@ -1,8 +1,17 @@
 """The steps that idle rows have missed under a deferred optimizer.
 
-A ring has an entry for each of the last `RING` steps. It sums up all the steps since, in a few
-numbers from which any row's missed change follows. The factor of the weight is stored less 1, so
-that it gives the change, and a tiny decay is not rounded away.
+With no gradient, a step is the same simple function for every row. So any run of such steps can be
+summed up in a few numbers, which all the rows share. Under momentum 0.5 with the rates 1 and then
+2, a row with velocity `v` that sits out both steps has missed
+
+    weight -= 1 * 0.5*v + 2 * 0.25*v,     v *= 0.25
+
+and the two factors of `v`, -1 and 0.25, are all that must be kept. A ring has such an entry for
+each of the last `RING` steps, which sums up all the steps since that one. Every step advances all
+the entries. Each row notes in `since` when it was last up to date, and so which entry is its own.
+
+With decay there are also factors of the weight. The weight's own factor is stored less 1, so that
+it gives the change, and a tiny decay is not rounded away.
 """
 
 from collections.abc import Callable
@@ -12,11 +21,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations import rows
-from optaxx._foundations.dtypes import finite_part, like, root
-from optaxx._foundations.leaves import entries
-from optaxx._foundations.states import DeferredAdamState, DeferredState
-from optaxx._foundations.types import Scalar
+from optaxx._dtypes import finite_part, like, root
+from optaxx._state.classes import DeferredAdamState, DeferredState
+from optaxx._tables import gather_scatter
+from optaxx._trees.leaves import entries
+from optaxx._types import Scalar
 
 RING = 2048
 """The ring's length. Each step settles `1/RING` of the rows, so that none outlives it."""
@@ -37,7 +46,7 @@ def settle(state: State, name: str, since: jax.Array, w: jax.Array, moments: Mom
     """Catches up those rows of a weight that were current after `since` steps."""
 
     def columns(table: jax.Array, ids: jax.Array) -> list[jax.Array]:
-        found = rows.take(table.astype(jnp.finfo(moments[0].dtype).dtype), ids)
+        found = gather_scatter.take(table.astype(jnp.finfo(moments[0].dtype).dtype), ids)
         return [x.reshape(-1, *[1] * (w.ndim - 1)) for x in found.T]
 
     w, entry = finite_part(w), since % RING

@@ -7,12 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optaxx._foundations import copies, meshes, nesting, paths, rows, states, visits
-from optaxx._foundations.copies import Weight
-from optaxx._foundations.slices import IndexedSlices
-from optaxx._foundations.types import Tree
-from optaxx._foundations.window import Window
+from optaxx._backends import meshes
 from optaxx._sparse import backlog
+from optaxx._state import classes, search
+from optaxx._state.order_check import check_order
+from optaxx._storage import precise_weights
+from optaxx._storage.precise_weights import Weight
+from optaxx._storage.rounding_noise import RowIds
+from optaxx._tables import gather_scatter, map_rows
+from optaxx._tables.indexed_slices import IndexedSlices
+from optaxx._trees import paths
+from optaxx._types import Tree
 
 Params = TypeVar("Params")
 State = TypeVar("State")
@@ -49,8 +54,8 @@ def catch_up(
             f"indices names {paths.preview(unknown)}, but the parameters are "
             f"{paths.preview(weights)}."
         )
-    nesting.check_order(opt_state, using=states.DEFERRED)
-    extras, keepers = copies.extras(opt_state), copies.keepers(opt_state)
+    check_order(opt_state, using=classes.DEFERRED)
+    extras, keepers = precise_weights.extras(opt_state), precise_weights.keepers(opt_state)
 
     def settle(state: backlog.State) -> backlog.State:
         if not isinstance(state.since, dict):
@@ -74,8 +79,8 @@ def catch_up(
             **{slot: paths.updated(getattr(state, slot), x) for slot, x in slots.items()},
         )
 
-    opt_state = nesting.rewrite(opt_state, states.DEFERRED, settle)
-    return paths.updated(params, weights), copies.with_extras(opt_state, extras)
+    opt_state = search.rewrite(opt_state, classes.DEFERRED, settle)
+    return paths.updated(params, weights), precise_weights.with_extras(opt_state, extras)
 
 
 class _Tables(NamedTuple):
@@ -87,15 +92,18 @@ class _Tables(NamedTuple):
 def _settle(
     state: backlog.State, name: str, tables: _Tables, indices: ArrayLike | None, keeper: Tree
 ) -> _Tables:
-    def settled(old: _Tables, rows_of: Window | None = None) -> _Tables:
+    def settled(old: _Tables, rows: RowIds | None = None) -> _Tables:
         w = old.weight.precise()
         owed, moments = backlog.settle(state, name, old.since, w, old.moments)
-        weight = old.weight.moved_to(w + owed, copies.seed(keeper, f"{name}, caught up", rows_of))
+        weight = old.weight.moved_to(
+            w + owed, precise_weights.seed(keeper, f"{name}, caught up", rows)
+        )
         return _Tables(weight, moments, backlog.stamp(old.since, state.rate_state.count))
 
-    def on_rows(block: visits.Block, tables: _Tables) -> tuple[jax.Array, _Tables]:
+    def on_rows(block: map_rows.Block, tables: _Tables) -> tuple[jax.Array, _Tables]:
         new = settled(
-            jax.tree.map(block.rows.take, tables), Window(tables.weight.value, block.rows)
+            jax.tree.map(block.rows.take, tables),
+            RowIds(block.rows.ids, 0, tables.weight.value.shape),
         )
         return block.values, jax.tree.map(block.rows.put, tables, new)
 
@@ -103,8 +111,8 @@ def _settle(
         return jax.tree.map(lambda x, new: new.astype(x.dtype), tables, settled(tables))
     ids, size = jnp.asarray(indices), len(tables.since)
     # A lookup counts negative ids from the end, and a row too many does no harm.
-    ids = jnp.where(ids < 0, ids.astype(jnp.int32) + size, rows.valid_ids(ids, size))
+    ids = jnp.where(ids < 0, ids.astype(jnp.int32) + size, gather_scatter.valid_ids(ids, size))
     if axes := tuple(meshes.varying(ids) - meshes.varying(tables.since)):
         ids = jax.lax.all_gather(ids, axes, to="invarying")  # So that the copies stay equal.
     listed = IndexedSlices(ids, jnp.zeros_like(ids, jnp.float32), (size,))
-    return visits.visit(on_rows, listed, tables.since, tables)[1]
+    return map_rows.visit(on_rows, listed, tables.since, tables)[1]

@@ -1,16 +1,15 @@
 """Slices inside `shard_map` and `pmap`, where each device has its own."""
 
 from collections.abc import Hashable
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 
-from optaxx._foundations import meshes
-from optaxx._foundations.dtypes import widen
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.slices import IndexedSlices, Leaf, is_sparse, map_arrays
-from optaxx._foundations.types import Shape, T
+from optaxx._backends import meshes
+from optaxx._dtypes import widen
+from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse, map_arrays
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Shape, T
 
 
 def pmean(grads: T, axis_name: Hashable) -> T:
@@ -39,7 +38,7 @@ def pmean(grads: T, axis_name: Hashable) -> T:
         return jax.lax.pmean(widen(x), axis_name)
 
     leaves = Leaves(grads)
-    return cast(T, leaves.replace(map(mean, leaves)))
+    return leaves.replace(map(mean, leaves))
 
 
 def summed(x: IndexedSlices, axes: Hashable) -> IndexedSlices:

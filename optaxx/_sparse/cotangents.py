@@ -1,8 +1,17 @@
 """Reading a table's gradient, as slices, out of a backward pass.
 
-There, the gradient of a table that is only looked up is a few scatters onto zeros, and then the
-transposes of whatever was done to the table before its lookups. `terms` walks back through those,
-and does each to the slices instead.
+JAX's gradient of a lookup is a scatter onto zeros, whose operands are the ids and the slices that
+we want. Whatever was done to the table before the lookup is transposed, and comes after that
+scatter. For `loss = f((2 * table)[ids])`, the backward pass is
+
+    a = zeros(table.shape)
+    b = scatter_add(a, ids, rows)       # `rows` is the gradient of `f`.
+    c = mul(2, b)                       # The table's gradient.
+
+`terms(c)` walks back from `c`. It finds the scatter, takes `IndexedSlices(ids, rows)` from it, and
+on the way out applies the `mul` to those slices in place of the table. `_RULES` has such a function
+for each primitive that can be applied to slices. Any other raises `NotSparseError`, so no part of a
+gradient is ever dropped. A sum of several lookups gives a list of slices: the `Terms`.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,18 +21,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from optaxx._foundations import meshes, rows
-from optaxx._foundations.merging import coalesced
-from optaxx._foundations.slices import (
+from optaxx._backends import meshes
+from optaxx._sparse import collectives, scatters
+from optaxx._sparse.nodes import KEEPS_VALUES, Node, NotSparseError
+from optaxx._tables import gather_scatter
+from optaxx._tables.coalescing import coalesced
+from optaxx._tables.indexed_slices import (
     IndexedSlices,
     cast_values,
     map_arrays,
     sharded_like,
     without_ids,
 )
-from optaxx._foundations.types import Shape
-from optaxx._sparse import collectives, scatters
-from optaxx._sparse.nodes import KEEPS_VALUES, Node, NotSparseError
+from optaxx._types import Shape
 
 Terms = list[IndexedSlices]
 
@@ -106,6 +116,7 @@ def _overwrite(node: Node, eqn: JaxprEqn) -> Terms:
     written = scatters.slices_of(eqn, node.operands, node.shape)
     if before.is_zero() and node.primitive != "scatter":
         return [written]
+    # The same write of ones shows which entries are overwritten.
     ones = Node(jnp.ones_like(update.value))
     covered = scatters.slices_of(
         eqn, [ones if x is update else x for x in node.operands], node.shape
@@ -137,7 +148,7 @@ def _cast(node: Node, eqn: JaxprEqn) -> Terms:
 
 def _linear(node: Node, eqn: JaxprEqn) -> Terms:
     """An element-wise operation that is linear in one operand, such as a product with a mask."""
-    causes = []
+    causes = []  # A jaxpr does not say which operand is the gradient, so each is tried.
     for k in _LINEAR_IN[node.primitive]:
         others = [
             x for j, x in enumerate(node.operands) if j != k and j >= (node.primitive == "select_n")
@@ -163,7 +174,7 @@ def _apply(node: Node, eqn: JaxprEqn, k: int, x: IndexedSlices) -> IndexedSlices
         return x * others[0].value if node.primitive == "mul" else x / others[0].value
 
     def at_ids(other: Node) -> jax.Array:
-        return rows.take(jnp.broadcast_to(other.value, node.shape), x.indices, x.axis)
+        return gather_scatter.take(jnp.broadcast_to(other.value, node.shape), x.indices, x.axis)
 
     values = cast_values(x, node.operands[k].value.dtype).values
     return _entrywise(

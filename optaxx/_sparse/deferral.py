@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optaxx._foundations import meshes, rows, visits
-from optaxx._foundations.copies import weight_rows
-from optaxx._foundations.dtypes import wide_dtype, widen
-from optaxx._foundations.leaves import Leaves, addable, by_path, entries
-from optaxx._foundations.slices import IndexedSlices, dense, is_sparse
-from optaxx._foundations.states import DeferredAdamState, DeferredState, LearningRateState
-from optaxx._foundations.types import ByPath, Scalar, Schedule, Tree
-from optaxx._foundations.verdict import Verdict
+from optaxx._backends import meshes
+from optaxx._dtypes import wide_dtype, widen
+from optaxx._hints.derived_weights import weight_rows
+from optaxx._hints.skipped_step import Skip
 from optaxx._sparse import backlog
 from optaxx._sparse.backlog import Change, Moments
+from optaxx._state.classes import DeferredAdamState, DeferredState, LearningRateState
+from optaxx._tables import gather_scatter, map_rows
+from optaxx._tables.indexed_slices import IndexedSlices, dense, is_sparse
+from optaxx._trees.leaves import Leaves, addable, by_path, entries
+from optaxx._types import ByPath, Scalar, Schedule, Tree
 
 S = TypeVar("S", DeferredState, DeferredAdamState)
 _Carry = tuple[Moments, jax.Array, jax.Array]  # The tables of moments and stamps, and a count.
@@ -38,7 +39,7 @@ def start(leaves: Leaves, schedule: Schedule, no_steps: np.ndarray) -> Shared:
     """Those fields at the start."""
     count, settled, stale = (jnp.zeros((), jnp.int32) for _ in range(3))
     pairs = zip(leaves.names, leaves.arrays(), strict=True)
-    since = {name: rows.counters(w) for name, w in pairs if jnp.ndim(w)}
+    since = {name: gather_scatter.counters(w) for name, w in pairs if jnp.ndim(w)}
     dtype = jnp.finfo(jnp.result_type(jnp.float32, *map(wide_dtype, leaves))).dtype
     rate = LearningRateState(count, jnp.array(schedule(count), jnp.float32))
     return Shared(rate, by_path(since), backlog.empty_ring(no_steps, dtype), settled, stale)
@@ -64,7 +65,7 @@ def step(
         ring: The ring with this step in each entry.
         no_steps: The entry that starts now.
     """
-    verdict, slots, before = Verdict.of(state), backlog.slots(state), state.rate_state.count
+    skip, slots, before = Skip.of(state), backlog.slots(state), state.rate_state.count
     count, since = optax.safe_increment(before), entries(state.since)
     stored = list(zip(*(grads.of(getattr(state, slot)) for slot in slots), strict=True))
 
@@ -73,34 +74,34 @@ def step(
         change, new = rule(i, widen(w) + owed, old, g)
         return owed + change, new
 
-    def on_rows(i: int, block: visits.Block, carry: _Carry) -> tuple[jax.Array, _Carry]:
+    def on_rows(i: int, block: map_rows.Block, carry: _Carry) -> tuple[jax.Array, _Carry]:
         (at, g), (tables, since, stale) = block, carry
         last, old = at.take(since), tuple(map(at.take, tables))
         change, new = late_step(i, last, weight_rows(weights[i], at), old, g)
         stale += _total((abs(g).sum(tuple(range(1, g.ndim))) != 0) & (last != before))
-        tables = jax.tree.map(lambda table, x: verdict.put(table, at, x), tables, new)
-        return change, (tables, verdict.put(since, at, backlog.stamp(last, count)), stale)
+        tables = jax.tree.map(lambda table, x: skip.put(table, at, x), tables, new)
+        return change, (tables, skip.put(since, at, backlog.stamp(last, count)), stale)
 
     out, stale, settled = [], jnp.zeros((), jnp.int32), count
     for i, (name, g, w, old) in enumerate(zip(grads.names, grads, weights, stored, strict=True)):
         if is_sparse(g) and g.axis == 0:
             ids, settled = backlog.due(before, g.shape[0]), state.settled_at
             g += IndexedSlices(ids, jnp.zeros((len(ids), *g.shape[1:]), g.dtype), g.shape)
-            change, (stored[i], since[name], stale) = visits.visit(
+            change, (stored[i], since[name], stale) = map_rows.visit(
                 functools.partial(on_rows, i), g, old[0], (old, since[name], stale)
             )
         else:
             if jnp.ndim(w):
                 change, new = late_step(i, since[name], w, old, dense(g, old[0]))
-                since[name] = verdict.keep(backlog.stamp(since[name], count), since[name])
+                since[name] = skip.keep(backlog.stamp(since[name], count), since[name])
             else:
                 change, new = rule(i, widen(w), old, widen(g))
-            stored[i] = jax.tree.map(lambda x, y: verdict.keep(x.astype(y.dtype), y), new, old)
+            stored[i] = jax.tree.map(lambda x, y: skip.keep(x.astype(y.dtype), y), new, old)
         out.append(change)
     for name in sorted(since.keys() - set(grads.names)):
         # A gradient of `None` means no step. Rows that are behind cannot be spared it.
         current = since[name] == before
-        since[name] = verdict.keep(jnp.where(current, count, since[name]), since[name])
+        since[name] = skip.keep(jnp.where(current, count, since[name]), since[name])
         behind = _total(~current)
         stale, settled = stale + behind, jnp.where(behind == 0, settled, state.settled_at)
 
@@ -116,7 +117,7 @@ def step(
         for k, slot in enumerate(slots)
     }
     new_state = state._replace(**shared._asdict(), **moments)
-    return addable(grads.replace(out)), verdict.vouch(new_state, *slots, "since")
+    return addable(grads.replace(out)), skip.handled(new_state, *slots, "since")
 
 
 def _total(flags: jax.Array) -> jax.Array:

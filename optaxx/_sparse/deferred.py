@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, latecomers, masks, notes
-from optaxx._foundations.dtypes import abs_square, finite_part, like, root
-from optaxx._foundations.leaves import Leaves, by_path, entries, zeros
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.states import DeferredAdamState, DeferredState
-from optaxx._foundations.transform import transformation
-from optaxx._foundations.types import Scalar, Tree
-from optaxx._rules import moments
+from optaxx._arguments import check_decay_rate, check_epsilon, check_precise, check_schedule
+from optaxx._dtypes import abs_square, finite_part, like, root
+from optaxx._rules import moments, new_weights
 from optaxx._sparse import backlog, deferral
 from optaxx._sparse.backlog import NO_ADAM_STEPS, NO_MOMENTUM_STEPS, AdamEntry, Change, Moments
+from optaxx._state.classes import DeferredAdamState, DeferredState
+from optaxx._state.wrapping import transformation
+from optaxx._trees import masks
+from optaxx._trees.leaves import Leaves, by_path, entries, zeros
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar, Tree
 
 
 def deferred_momentum(
@@ -61,9 +62,9 @@ def deferred_momentum(
         >>> print(w, optaxx.catch_up(w, state)[0])
         [-1.  0. -1.] [-1.   0.  -1.5]
     """
-    schedule = checks.schedule("learning_rate", learning_rate)
-    momentum = checks.precise("momentum", momentum, at_least=0, at_most=1)
-    decay_at = checks.schedule("l2_decay", l2_decay)
+    schedule = check_schedule("learning_rate", learning_rate)
+    momentum = check_precise("momentum", momentum, at_least=0, at_most=1)
+    decay_at = check_schedule("l2_decay", l2_decay)
 
     def init(params: Tree) -> DeferredState:
         shared = deferral.start(Leaves(params), schedule, NO_MOMENTUM_STEPS)
@@ -128,14 +129,14 @@ def deferred_adam(
         >>> print(f"{w[2]:.3f}, then {optaxx.catch_up(w, state)[0][2]:.3f}")
         -0.100, then -0.167
     """
-    schedule = checks.schedule("learning_rate", learning_rate)
-    betas = b1, b2 = checks.decay_rate("b1", b1), checks.decay_rate("b2", b2)
+    schedule = check_schedule("learning_rate", learning_rate)
+    betas = b1, b2 = check_decay_rate("b1", b1), check_decay_rate("b2", b2)
     if not isinstance(b1, jax.Array) and not isinstance(b2, jax.Array) and b1**2 >= b2:
         raise ValueError(
             f"b2 must be above b1**2, or an idle row's steps grow. Got b1={b1} and b2={b2}."
         )
-    eps, mask = checks.epsilon(eps), masks.check("mask", mask)
-    decay_at = checks.schedule("weight_decay", weight_decay)
+    eps, mask = check_epsilon(eps), masks.check("mask", mask)
+    decay_at = check_schedule("weight_decay", weight_decay)
 
     def flags(leaves: Leaves) -> dict[str, jax.Array]:
         pairs = zip(leaves.names, leaves.selected(mask), strict=True)
@@ -166,23 +167,22 @@ def deferred_adam(
             m, v = moments.average(old[0], g, b1), moments.average(abs(old[1]), abs_square(g), b2)
             c1, c2 = (like(1 / x, v) for x in biases)
             # The limit goes into the moment, so that it also holds for the idle steps to come.
-            v = latecomers.limited(v, abs_square(m * c1) * like(biases[1], v), old[1])
+            v = new_weights.limited(v, abs_square(m * c1) * like(biases[1], v), old[1])
             direction = m * c1 / (root(v * c2) + like(eps, v))
             if decays[i]:
                 direction += like(decay, v) * finite_part(w)
-            return -like(rate, v) * direction, (m, latecomers.marked_as(old[1], v))
+            return -like(rate, v) * direction, (m, new_weights.marked_as(old[1], v))
 
         both = jnp.array([[0, decay]], state.ring.dtype)
         ring = AdamEntry(*jnp.unstack(state.ring, axis=-1)).advanced(rate, both, betas, biases)
         out, new = deferral.step(
             rule, grads, weights, state, rate, jnp.stack(ring, axis=-1), NO_ADAM_STEPS
         )
-        own = new._replace(
+        return out, new._replace(
             count=count,
             betas=jnp.array(betas, jnp.float32),
             eps=jnp.array(eps, state.eps.dtype),
             decays=entries(state.decays) | flags(grads) or state.decays,
         )
-        return out, notes.with_fields(new, own)
 
     return transformation(init, update)

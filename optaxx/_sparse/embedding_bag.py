@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, exchange, meshes, rows
-from optaxx._foundations.dtypes import is_float, wide_dtype
-from optaxx._foundations.owned import Split
+from optaxx._arguments import check_choice
+from optaxx._backends import meshes
+from optaxx._dtypes import is_float, wide_dtype
+from optaxx._tables import gather_scatter, routing
+from optaxx._tables.sharded_rows import Split
 
 _UNROLL = 10  # XLA fuses this many lookups into one pass over the result.
 
@@ -44,13 +46,13 @@ def embedding_bag(
         >>> print(embedding_bag(table, jnp.array([[0, 2], [1, -1]])).ravel())
         [101.  10.]
     """
-    checks.choice("mode", mode, ("sum", "mean"))
+    check_choice("mode", mode, ("sum", "mean"))
     table = jnp.asarray(table)
     if not is_float(table):
         raise TypeError(f"table must hold floats, got {table.dtype}.")
     if table.ndim != 2 or not len(table):
         raise ValueError(f"table must have shape [rows, width], with some rows, got {table.shape}.")
-    ids, dtype = rows.valid_ids(ids, len(table), "ids"), wide_dtype(table)
+    ids, dtype = gather_scatter.valid_ids(ids, len(table), "ids"), wide_dtype(table)
     if not ids.ndim:
         raise ValueError("ids must have shape [..., bag], got a scalar.")
     real = ids < len(table)
@@ -64,7 +66,7 @@ def embedding_bag(
     if not ids.size:
         return jnp.zeros((*ids.shape[:-1], table.shape[1]), table.dtype)
     if (split := Split.of(table, 0)) and split.axes:
-        found = exchange.look_up(table, ids, split).astype(dtype)
+        found = routing.look_up(table, ids, split).astype(dtype)
         total = (found if weights is None else found * weights[..., None]).sum(-2)
     else:
         total = _sum_by_column(table, ids, weights)
@@ -81,7 +83,7 @@ def _sum_by_column(table: jax.Array, ids: jax.Array, weights: jax.Array | None) 
     # The weights' gradient needs the rows again. It looks them up again rather than keep them.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def term(ids: jax.Array, weights: jax.Array | None) -> jax.Array:
-        found = rows.look_up(table, ids).astype(wide_dtype(table))
+        found = gather_scatter.look_up(table, ids).astype(wide_dtype(table))
         return found if weights is None else found * weights[..., None]
 
     columns = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), (ids, weights))

@@ -2,20 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar, cast
+from typing import Concatenate, ParamSpec, TypeVar
 
 import jax
 import jax.core
 import numpy as np
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from optaxx._foundations import boxes, masks, paths
-from optaxx._foundations.dtypes import is_float
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import IndexedSlices, Leaf
+from optaxx._dtypes import is_float
 from optaxx._sparse import cotangents, ordering, replay
 from optaxx._sparse.nodes import Node, NotSparseError
+from optaxx._tables.indexed_slices import IndexedSlices, Leaf
+from optaxx._trees import flax_boxes, masks, paths
+from optaxx._trees.leaves import Leaves
+from optaxx._trees.masks import Mask
 
 Params = TypeVar("Params")
 Rest = ParamSpec("Rest")
@@ -56,18 +55,15 @@ def sparse_value_and_grad(
     """
     mask = masks.check("mask", mask)
 
-    @functools.wraps(fun)
     def value_and_grad(
         params: Params, *args: Rest.args, **kwargs: Rest.kwargs
     ) -> tuple[Value, Params]:
-        leaves = Leaves(boxes.read_mutable(params))
+        leaves = Leaves(flax_boxes.read_mutable(params))
         weights, sparse = leaves.arrays(), leaves.selected(mask)
         shapes = {np.shape(w) for w, chosen in zip(weights, sparse, strict=True) if chosen}
 
         def loss(weights: list[jax.Array]) -> Value:
-            return _call_purely(
-                lambda p: fun(p, *args, **kwargs), cast(Params, leaves.replace(weights))
-            )
+            return _call_purely(lambda p: fun(p, *args, **kwargs), leaves.replace(weights))
 
         dense = jax.value_and_grad(loss, has_aux=has_aux)
         traced, (value_shape, _) = jax.make_jaxpr(dense, return_shape=True)(weights)
@@ -87,11 +83,15 @@ def sparse_value_and_grad(
         value, grads = _without_dead_code(run, weights)
         return value, jax.tree.map(_or_no_gradient, leaves.replace(grads), is_leaf=paths.is_leaf)
 
-    return cast(Callable[Concatenate[Params, Rest], tuple[Value, Params]], value_and_grad)
+    functools.update_wrapper(value_and_grad, fun)
+    return value_and_grad
 
 
 def _without_dead_code(fn: Callable[[list[jax.Array]], Value], arrays: list[jax.Array]) -> Value:
     """`fn(arrays)`, less the dense gradients that nothing uses, also outside `jit`."""
+    # JAX may move this name. Imported here, it could not then break `import optaxx`.
+    from jax.interpreters.partial_eval import dce_jaxpr
+
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
     live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(live, traced.consts, *arrays))

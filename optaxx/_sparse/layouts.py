@@ -1,13 +1,11 @@
 """The layout in memory that lets a TPU update a table in place."""
 
 import jax
-from jax.experimental.layout import Format, Layout
-from jax.sharding import make_single_device_sharding
 
-from optaxx._foundations import boxes, masks, paths
-from optaxx._foundations.dtypes import shape_of
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.types import T
+from optaxx._dtypes import shape_of
+from optaxx._trees import flax_boxes, masks, paths
+from optaxx._trees.masks import Mask
+from optaxx._types import T
 
 
 def table_layouts(tree: T, mask: Mask) -> T:
@@ -41,7 +39,7 @@ def table_layouts(tree: T, mask: Mask) -> T:
         >>> params["table"].format.layout.major_to_minor
         (0, 1)
     """
-    tree = boxes.read_mutable(tree)
+    tree = flax_boxes.read_mutable(tree)
     leaves = [leaf for _, leaf in paths.flatten(tree)]
     formats = [
         _by_row(leaf) if chosen and len(shape_of(leaf)) > 1 else None
@@ -52,7 +50,11 @@ def table_layouts(tree: T, mask: Mask) -> T:
     return jax.tree.structure(tree, is_leaf=paths.is_leaf).unflatten(formats)
 
 
-def _by_row(table: object) -> Format:
+def _by_row(table: object) -> object:
+    # JAX may move these names. Imported here, they could not then break `import optaxx`.
+    from jax.experimental.layout import Format, Layout
+    from jax.sharding import make_single_device_sharding
+
     sharding = getattr(table, "sharding", None) or make_single_device_sharding(
         jax.local_devices()[0]
     )

@@ -7,19 +7,25 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, nesting, notes, ownership, paths, storage, visits, window
-from optaxx._foundations.copies import weight_rows
-from optaxx._foundations.dtypes import dtype_of, is_half, shape_of, wide_dtype, widen
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.merging import coalesced
-from optaxx._foundations.slices import IndexedSlices, is_sparse, map_values, without_ids
-from optaxx._foundations.states import LazyState, Quantized
-from optaxx._foundations.traits import Does
-from optaxx._foundations.transform import Inner, as_inner, transformation
-from optaxx._foundations.types import Tree
-from optaxx._foundations.verdict import Verdict
-from optaxx._foundations.window import Window
+from optaxx._arguments import check_boolean
+from optaxx._dtypes import dtype_of, is_half, shape_of, wide_dtype, widen
+from optaxx._hints.derived_weights import weight_rows
+from optaxx._hints.rows_in_place import WINDOWS, Window
+from optaxx._hints.skipped_step import Skip
 from optaxx._sparse import across_rows
+from optaxx._state import base, row_axes, search
+from optaxx._state.classes import LazyState, Quantized, RoundingState
+from optaxx._state.order_check import check_order
+from optaxx._state.traits import Does
+from optaxx._state.wrapping import Inner, as_inner, transformation
+from optaxx._storage import formats
+from optaxx._storage.rounding_noise import CountAndRows, RowIds
+from optaxx._tables import map_rows
+from optaxx._tables.coalescing import coalesced
+from optaxx._tables.indexed_slices import IndexedSlices, is_sparse, map_values, without_ids
+from optaxx._trees import paths
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Tree
 
 
 def lazy(
@@ -61,10 +67,10 @@ def lazy(
         [ 0.   0.  -0.5]
     """
     checked = as_inner("inner", inner)
-    skip_zero_rows = checks.boolean("skip_zero_rows", skip_zero_rows)
+    skip_zero_rows = check_boolean("skip_zero_rows", skip_zero_rows)
 
     def init(params: Tree) -> LazyState:
-        return nesting.check_order(LazyState(storage.init_wide(checked.init, params)))
+        return check_order(LazyState(formats.init_wide(checked.init, params)))
 
     def update(
         updates: Tree, state: LazyState, params: Tree = None, **extra: object
@@ -77,17 +83,18 @@ def lazy(
         step = _Step(checked, grads, tables, state, params, extra)
         independent = step.has_independent_rows()
 
-        # A table that is split by row takes its step in rounds. Here it only keeps its place.
+        # A table that is split by row takes its step in rounds, further down. The first call
+        # steps all the other leaves, with a block of padding in that table's place.
         guides = {i: step.guide(i) for i in tables}
         later = {
             i: (g, guide)
             for i, g in tables.items()
-            if independent and (guide := guides[i]) is not None and visits.is_split(g, guide)
+            if independent and (guide := guides[i]) is not None and map_rows.is_split(g, guide)
         }
         visited = {
-            i: visits.at_once(visits.no_rows(g), None)
+            i: map_rows.at_once(map_rows.no_rows(g), None)
             if i in later
-            else visits.at_once(g, guides[i])
+            else map_rows.at_once(g, guides[i])
             for i, g in tables.items()
         }
         blocks = {i: block for i, (block, _) in visited.items()}
@@ -99,18 +106,18 @@ def lazy(
         }
 
         def on_round(
-            some: list[visits.Block], arrays: dict[int, jax.Array]
+            some: list[map_rows.Block], arrays: dict[int, jax.Array]
         ) -> tuple[list[jax.Array], dict[int, jax.Array]]:
             out, new = step(blocks | dict(zip(later, some, strict=True)), arrays)
             return [Leaves(out).arrays()[i] for i in later], {j: new[j] for j in arrays}
 
-        if later:
+        if later:  # Each round starts from the old counts, and keeps only its tables' new rows.
             arrays = {j: step.old[j] for j, (i, _) in step.homes.items() if i in later}
-            slices, arrays = visits.in_rounds(on_round, list(later.values()), arrays)
+            slices, arrays = map_rows.in_rounds(on_round, list(later.values()), arrays)
             values |= dict(zip(later, slices, strict=True))
             new = [arrays.get(j, x) for j, x in enumerate(new)]
         new_state = LazyState(step.structure.unflatten(new))
-        return steps.replace(values.values()), Verdict.of(state).vouch(new_state, "inner_state")
+        return steps.replace(values.values()), Skip.of(state).handled(new_state, "inner_state")
 
     return transformation(init, update)
 
@@ -131,13 +138,14 @@ class _Step:
         extra: dict[str, object],
     ) -> None:
         self._inner, self._grads, self._tables = inner, grads, tables
-        self._params, self._extra, self._verdict = params, extra, Verdict.of(state)
+        self._params, self._extra, self._skip = params, extra, Skip.of(state)
         self._weights = [] if params is None else grads.weights("lazy")
         # Our rules widen for themselves, and take half-precision norms faster.
-        ours = all(nesting.within(state.inner_state, notes.is_ours))
+        ours = all(search.within(state.inner_state, base.is_ours))
         self._values = [g if ours or is_sparse(g) else widen(g) for g in grads]
         self.old, self.structure = jax.tree.flatten(state.inner_state)
         self.homes = _homes(inner, state.inner_state, grads, params, tables)
+        self._seeds = search.in_fields(state.inner_state, _seed_of)
 
     def guide(self, i: int) -> jax.Array | None:
         """An array whose rows are where those of a table's state are."""
@@ -158,10 +166,9 @@ class _Step:
         )
 
     def __call__(
-        self, blocks: dict[int, visits.Block], written: dict[int, jax.Array]
+        self, blocks: dict[int, map_rows.Block], written: dict[int, jax.Array]
     ) -> tuple[Tree, list[jax.Array]]:
         """The updates and the arrays of the new state. `written` holds those of earlier rounds."""
-        structure, verdict = self.structure, self._verdict
         old: list[jax.Array] = list((dict(enumerate(self.old)) | written).values())
         windows = {
             j: Window(old[j], blocks[i].rows.along(axis)) for j, (i, axis) in self.homes.items()
@@ -171,20 +178,26 @@ class _Step:
             weight_rows(w, blocks[i].rows) if i in blocks else w
             for i, w in enumerate(self._weights)
         ]
+        rows = {
+            self._grads.names[i]: RowIds(blocks[i].rows.ids, g.axis, g.shape)
+            for i, g in self._tables.items()
+        }
         arrays = [windows[j].read() if j in windows else x for j, x in enumerate(old)]
-        before = structure.unflatten(arrays)
-        mirror = structure.unflatten(windows.get(j, x) for j, x in enumerate(arrays))
-        cut = [(weights[i], Window(self._weights[i], b.rows)) for i, b in blocks.items() if weights]
-        with window.WEIGHTS.holding(cut):
-            out, after = self._run(values, weights, window.offer(verdict.tell(before), mirror))
+        before = self.structure.unflatten(
+            CountAndRows(x, rows).as_field() if self._seeds[j] else x for j, x in enumerate(arrays)
+        )
+        with (
+            WINDOWS.holding((arrays[j], window) for j, window in windows.items()),
+            self._skip.told_to(before) as undo,
+        ):
+            out, after = self._run(values, weights, before)
 
-        reported = structure.flatten_up_to(window.reported(after))
-        new = structure.flatten_up_to(verdict.undo(after, before))
+        new = self.structure.flatten_up_to(undo(after))
         for j, x in enumerate(new):
-            if isinstance(home := reported[j], Window):
-                new[j] = home.table
-            elif j in windows:
-                new[j] = windows[j].write(x).table
+            if j in windows:
+                new[j] = windows[j].table_with(x)
+            elif self._seeds[j]:
+                new[j] = CountAndRows.of(x).count
             elif is_half(old[j]):
                 new[j] = x.astype(old[j].dtype)
         return out, new
@@ -209,17 +222,17 @@ def _homes(
     shapes = (jax.ShapeDtypeStruct(shape_of(g), dtype_of(g)) for g in grads)
     weights = Leaves(grads.replace(shapes) if params is None else params)
     places = {weights.names.index(grads.names[i]): i for i in tables}
-    owners = ownership.owners(
+    owners = row_axes.owners(
         state, inner.init, weights, {k: tables[i].axis for k, i in places.items()}
     )
-    whole = nesting.within(state, _needs_whole_table)
-    coded = nesting.within(state, lambda node: isinstance(node, Quantized))
+    whole = search.within(state, _needs_whole_table)
+    coded = search.within(state, lambda node: isinstance(node, Quantized))
     homes = {}
     for j, (owner, x) in enumerate(zip(owners, jax.tree.leaves(state), strict=True)):
         match owner:
-            case None | ownership.Owner(int(), None):
+            case None | row_axes.Owner(int(), None):
                 continue  # It is shared by all the rows, as a count or a trust ratio is.
-            case ownership.Owner(int(weight), int(axis)):
+            case row_axes.Owner(int(weight), int(axis)):
                 if weight not in places:
                     continue
                 g = tables[places[weight]]
@@ -241,5 +254,12 @@ def _homes(
     return homes
 
 
+def _seed_of(state: Tree) -> list[str]:
+    """The field that seeds a state's rounding, and so needs the rows' ids. See `rounding_noise`."""
+    rule = search.traits_of(state).does & Does.ROUNDS_SLOTS
+    rounds = rule and any(dtype_of(x).itemsize < 4 for x in jax.tree.leaves(state))
+    return ["count"] if rounds or isinstance(state, RoundingState) else []
+
+
 def _needs_whole_table(node: Tree) -> bool:
-    return isinstance(node, tuple) and bool(nesting.traits_of(node).does & Does.NEEDS_WHOLE_TABLE)
+    return isinstance(node, tuple) and bool(search.traits_of(node).does & Does.NEEDS_WHOLE_TABLE)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from optaxx._foundations import meshes
-from optaxx._foundations.slices import IndexedSlices
+from optaxx._backends import meshes
+from optaxx._tables.indexed_slices import IndexedSlices
 
 KEEPS_VALUES = {"copy", "name", "pvary", "reshard", "sharding_constraint"}
 

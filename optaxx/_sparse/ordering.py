@@ -13,10 +13,11 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from optaxx._foundations import meshes, visits
-from optaxx._foundations.dtypes import is_float
-from optaxx._foundations.slices import IndexedSlices, without_ids
+from optaxx._backends import meshes
+from optaxx._dtypes import is_float
 from optaxx._sparse.nodes import Node
+from optaxx._tables import map_rows
+from optaxx._tables.indexed_slices import IndexedSlices, without_ids
 
 
 def unordered_reads(
@@ -61,7 +62,7 @@ def after(reads: Sequence[jax.Array], x: IndexedSlices) -> IndexedSlices:
     sizes = [abs(read).sum() for read in reads if meshes.varying(read) <= meshes.varying(x.indices)]
     if not sizes:
         return x
-    x = x if x.indices.size else visits.no_rows(x)  # A deferred optimizer still writes rows.
+    x = x if x.indices.size else map_rows.no_rows(x)  # A deferred optimizer still writes rows.
     # No size is -1. XLA would see through `< 0`.
     return without_ids(x, jnp.stack([size == -1 for size in sizes]).any())
 

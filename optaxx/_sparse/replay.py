@@ -1,7 +1,20 @@
 """Running the jaxpr of a forward and backward pass, and remembering where each value came from.
 
-`cotangents` then reads the tables' gradients out of that. The dense gradients are left unused,
-and are removed.
+This is the usual interpreter of a jaxpr, but each value is a `Node` that knows its equation and its
+operands. `cotangents` walks back through those to find a table's gradient as slices. The dense
+gradient is computed too, but nothing uses it, so it is removed before XLA sees it.
+
+That walk cannot enter a call, so calls that touch a table are inlined here. Nor can it enter a loop
+or a `shard_map`, whose inner values do not exist outside it. Those are rebuilt, with the slices as
+further results. A model that looks up `table[ids[t]]` at each step of a scan has the backward pass
+
+    grad, _ = scan(lambda grad, x: (grad + scatter_add(zeros, x.ids, x.rows), None), zeros, xs)
+
+and `_scan` runs in its place
+
+    grad, slices = scan(lambda grad, x: (grad + ..., IndexedSlices(x.ids, x.rows)), zeros, xs)
+
+The stacked slices stand for their sum. They are noted in `Node.added`, where `cotangents` looks.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,12 +24,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from optaxx._foundations import accelerators, meshes
-from optaxx._foundations.dtypes import is_float, shape_of
-from optaxx._foundations.slices import IndexedSlices
-from optaxx._foundations.types import Shape
+from optaxx._backends import accelerators, meshes
+from optaxx._dtypes import is_float, shape_of
 from optaxx._sparse import collectives, cotangents, scatters
 from optaxx._sparse.nodes import Node, NotSparseError
+from optaxx._tables.indexed_slices import IndexedSlices
+from optaxx._types import Shape
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
 
@@ -135,6 +148,7 @@ def _scan(eqn: JaxprEqn, operands: list[Node], shapes: Collection[Shape]) -> lis
         constant |= {x: start for x, y, start in zip(before, out, starts, strict=False) if x is y}
         added: _Added = {}
         for k in (k for k in range(carried) if before[k].shape in shapes):
+            # The round must add to the carry and do nothing else to it.
             rest = [x for x in out[k].summands() if x is not before[k]]
             try:
                 if len(rest) + 1 != len(out[k].summands()):

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from optaxx._foundations import meshes, rows
-from optaxx._foundations.bags import Bags
-from optaxx._foundations.slices import IndexedSlices, from_bags
-from optaxx._foundations.types import Shape
+from optaxx._backends import meshes
 from optaxx._sparse.nodes import KEEPS_VALUES, Node, NotSparseError
+from optaxx._tables import gather_scatter
+from optaxx._tables.bags import Bags
+from optaxx._tables.indexed_slices import IndexedSlices, from_bags
+from optaxx._types import Shape
 
 
 class Shared(NamedTuple):
@@ -53,7 +54,7 @@ def row_ids(eqn: JaxprEqn, starts: Node, shape: Shape) -> jax.Array | None:
     if eqn.params["dimension_numbers"] != by_row or not whole:
         return None
     ids = starts.typed()[..., 0]
-    return rows.valid_ids(_clamped(ids, shape[0] - 1) if _clamps(eqn) else ids, shape[0])
+    return gather_scatter.valid_ids(_clamped(ids, shape[0] - 1) if _clamps(eqn) else ids, shape[0])
 
 
 def factor(updates: Node, batch_axes: int, is_shared: Callable[[Node], bool]) -> Shared | None:
@@ -100,7 +101,7 @@ def _windows(
     corner, fits = [], jnp.ones(len(starts), bool)
     for d, (size, length) in enumerate(zip(shape, window, strict=True)):
         start = starts[:, dims.index(d)] if d in dims else jnp.zeros(len(starts), jnp.int32)
-        start = rows.valid_ids(
+        start = gather_scatter.valid_ids(
             _clamped(start, size - length) if clamp else start, size - length + 1
         )
         corner.append(start)

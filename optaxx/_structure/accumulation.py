@@ -1,7 +1,7 @@
 """One step from several microbatches."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,21 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, copies, nesting, paths, rows, states, storage
-from optaxx._foundations.branching import either
-from optaxx._foundations.dtypes import is_float, like, wide_dtype
-from optaxx._foundations.leaves import Leaves, addable, zeros
-from optaxx._foundations.slices import Leaf, dense, is_sparse, map_arrays, scaled, zeroed_if
-from optaxx._foundations.states import AccumulateState
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import T, Tree
-from optaxx._foundations.verdict import Verdict
+from optaxx._arguments import check_integer
+from optaxx._dtypes import is_float, like, wide_dtype, widen
+from optaxx._hints.derived_weights import afresh
+from optaxx._hints.skipped_step import Skip
+from optaxx._state import classes, search
+from optaxx._state.classes import AccumulateState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._storage import formats
+from optaxx._structure.eager_cond import either
+from optaxx._tables import gather_scatter
+from optaxx._tables.indexed_slices import Leaf, dense, is_sparse, map_arrays, scaled, zeroed_if
+from optaxx._trees import paths
+from optaxx._trees.leaves import Leaves, addable, zeros
+from optaxx._types import T, Tree
 
 Batch = TypeVar("Batch")
 
@@ -54,31 +60,31 @@ def accumulate(
         >>> print(updates, tx.update(jnp.array([5.0]), state, w, weight=1)[0])
         [0.] [-2.]
     """
-    checked, every = as_inner("inner", inner), checks.integer("every", every, at_least=1)
+    checked, every = as_inner("inner", inner), check_integer("every", every, at_least=1)
 
     def init(params: Tree) -> AccumulateState:
         phase, count = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        inner_state, total = storage.init_wide(checked.init, params), jnp.zeros((), jnp.float32)
-        return nesting.check_order(AccumulateState(phase, count, total, zeros(params), inner_state))
+        inner_state, total = formats.init_wide(checked.init, params), jnp.zeros((), jnp.float32)
+        return check_order(AccumulateState(phase, count, total, zeros(params), inner_state))
 
     def update(
         updates: Tree, state: AccumulateState, params: Tree = None, **extra: object
     ) -> tuple[Tree, AccumulateState]:
         weight = _weights("weight", extra.pop("weight", 1.0), ())
         flush = jnp.asarray(extra.pop("flush", False), bool)
-        grads, verdict = Leaves(updates, params), Verdict.of(state)
+        grads, skip = Leaves(updates, params), Skip.of(state)
         _refuse_to_densify(grads, state.inner_state)
         total, ends = state.total + weight, flush | (state.phase + 1 >= every)
         runs, share = ends & (total > 0), weight / jnp.where(total > 0, total, 1)
-        runs = runs if verdict.skip is None else runs & ~verdict.skip
+        runs = runs if skip.flag is None else runs & ~skip.flag
 
         def added(old: jax.Array, g: Leaf | None = None) -> jax.Array:
             mean = jnp.where(state.total > 0, old, 0)
             new = 0 if g is None else jnp.where(weight > 0, dense(g, old), 0)
-            return verdict.keep((mean + like(share, old) * (new - mean)).astype(old.dtype), old)
+            return skip.keep((mean + like(share, old) * (new - mean)).astype(old.dtype), old)
 
         def step(means: list[jax.Array], old: Tree) -> tuple[list[jax.Array], Tree]:
-            out, new = checked.update(grads.replace(means), old, copies.afresh(params), **extra)
+            out, new = checked.update(grads.replace(means), old, afresh(params), **extra)
             pairs = zip(grads.of(out), means, strict=True)
             return [dense(x, mean).astype(mean.dtype) for x, mean in pairs], new
 
@@ -94,7 +100,7 @@ def accumulate(
             inner_state=inner_state,
         )
         out = addable(grads.replace(zeroed_if(~runs, x) for x in means))
-        return out, verdict.vouch(new_state, "mean", "inner_state")
+        return out, skip.handled(new_state, "mean", "inner_state")
 
     return transformation(init, update)
 
@@ -135,13 +141,13 @@ def microbatch_mean(
     start = [None if is_sparse(x) else _zeros_like(x) for x in flat]
 
     def add(total: Tree, x: Tree) -> Tree:
-        return cast(jax.Array, total) + cast(jax.Array, x) if is_float(x) else x
+        return widen(total) + widen(x) if is_float(x) else x
 
     def step(sums: list[Tree], item: tuple[Batch, jax.Array]) -> tuple[list[Tree], list[Tree]]:
         batch, share = item
         leaves = Leaves(structure.flatten_up_to(fun(batch)))
         terms = leaves.replace(_dropped_if(share == 0, scaled(x, share)) for x in leaves)
-        pairs = list(zip(sums, cast(list[Tree], terms), strict=True))
+        pairs = list(zip(sums, terms, strict=True))
         sums = [None if is_sparse(x) else add(total, x) for total, x in pairs]
         return sums, [x if is_sparse(x) else None for _, x in pairs]
 
@@ -153,7 +159,7 @@ def _dropped_if(condition: jax.Array, x: Leaf) -> Leaf:
     """Zeros in place of `x`. Slices then list no row, which `lazy` would step."""
 
     def drop(a: jax.Array) -> jax.Array:
-        return jnp.where(condition, 0 if is_float(a) else rows.PADDING, a)
+        return jnp.where(condition, 0 if is_float(a) else gather_scatter.PADDING, a)
 
     return map_arrays(drop, x) if is_sparse(x) else drop(x)
 
@@ -173,7 +179,7 @@ def _weights(name: str, value: object, shape: tuple[int, ...]) -> jax.Array:
 
 def _refuse_to_densify(grads: Leaves, inner_state: Tree) -> None:
     tables = [name for name, g in zip(grads.names, grads, strict=True) if is_sparse(g)]
-    if tables and nesting.find(inner_state, (states.LazyState, *states.DEFERRED)):
+    if tables and search.find(inner_state, (classes.LazyState, *classes.DEFERRED)):
         raise ValueError(
             f"accumulate would make the gradient of {paths.preview(tables)} dense, so that lazy or "
             "a deferred optimizer would step every row. Use microbatch_mean, and update once."

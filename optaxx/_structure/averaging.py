@@ -1,8 +1,14 @@
 """A moving average of the weights.
 
-A row's average is brought up to date only when the row is about to move. It has stood still since
-it last was, so all that is needed is the product of the decays between. A clock sums their
-logarithms, in two integers so that it stays exact in a long run, and each row notes its reading.
+A row's average is brought up to date only when the row is about to move. The row has had the same
+weights since it last moved, so `n` steps of the average come to one step with the product of their
+decays:
+
+    average = weights + (decay_1 * ... * decay_n) * (average - weights)
+
+A clock holds the sum of `-log(decay)` over all steps, and each row notes the clock's reading when
+it is brought up to date. The product is `exp(then - now)`. The clock is two integers, a whole
+number and a fraction, since a float would lose the small differences in a long run.
 """
 
 import functools
@@ -13,16 +19,23 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, copies, cpu, nesting, paths, rows, visits
-from optaxx._foundations.copies import Weight, weight_rows
-from optaxx._foundations.dtypes import finite_part, is_half
-from optaxx._foundations.leaves import Leaves, by_path, entries, zeros
-from optaxx._foundations.slices import is_sparse
-from optaxx._foundations.states import AverageState, SkipState, SpikeState
-from optaxx._foundations.traits import Does
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import Scalar, T, Tree
-from optaxx._foundations.verdict import Verdict
+from optaxx._arguments import check_precise
+from optaxx._backends import cpu
+from optaxx._dtypes import finite_part, is_half
+from optaxx._hints.derived_weights import weight_rows
+from optaxx._hints.skipped_step import Skip
+from optaxx._state import search
+from optaxx._state.classes import AverageState, SkipState, SpikeState
+from optaxx._state.order_check import check_order
+from optaxx._state.traits import Does
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._storage import precise_weights
+from optaxx._storage.precise_weights import Weight
+from optaxx._tables import gather_scatter, map_rows
+from optaxx._tables.indexed_slices import is_sparse
+from optaxx._trees import paths
+from optaxx._trees.leaves import Leaves, by_path, entries, zeros
+from optaxx._types import Scalar, T, Tree
 
 _BITS = 30  # Of the clock's fraction.
 _LONG = 32  # After this many on the clock, nothing is left of an average.
@@ -64,36 +77,38 @@ def average_weights(
 
     def decay_at(count: jax.Array | int) -> Scalar:
         value = decay(count) if callable(decay) else decay
-        return checks.precise("decay", value, at_least=0, at_most=1)
+        return check_precise("decay", value, at_least=0, at_most=1)
 
     decay_at(0)
 
     def init(params: Tree) -> AverageState:
         leaves = Leaves(params)
         weights = dict(zip(leaves.names, map(jnp.asarray, leaves.arrays()), strict=True))
-        wholes, parts = (by_path({k: rows.counters(w) for k, w in weights.items()}) for _ in "ab")
+        wholes, parts = (
+            by_path({k: gather_scatter.counters(w) for k, w in weights.items()}) for _ in "ab"
+        )
         # Every row was last averaged long ago, so its average is its weight, even if loaded later.
         count, clock = jnp.zeros((), jnp.int32), jnp.array([_LONG, 0], jnp.int32)
         state = AverageState(count, clock, zeros(params), wholes, parts, checked.init(params))
-        _verdict_inside(state.inner_state)
-        return nesting.check_order(state)
+        _skip_inside(state.inner_state)
+        return check_order(state)
 
     def update(
         updates: Tree, state: AverageState, params: Tree = None, **extra: object
     ) -> tuple[Tree, AverageState]:
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
-        steps, outside = Leaves(out, params), Verdict.of(state)
-        inside, extras = _verdict_inside(inner_state), copies.extras(state.inner_state)
-        verdict = inside if outside.skip is None else outside
+        steps, outside = Leaves(out, params), Skip.of(state)
+        inside, extras = _skip_inside(inner_state), precise_weights.extras(state.inner_state)
+        skip = inside if outside.flag is None else outside
 
         def on_rows(
-            weight: Weight, block: visits.Block, old: _Average
+            weight: Weight, block: map_rows.Block, old: _Average
         ) -> tuple[jax.Array, _Average]:
             at = block.rows
             rest = None if weight.extra is None else at.take(weight.extra)
             weights = Weight(weight_rows(weight.value, at), rest).precise()
             new = jax.tree.map(at.take, old).until(state.clock, weights)
-            new = jax.tree.map(lambda x, y: verdict.put(x, at, y), old, new)
+            new = jax.tree.map(lambda x, y: skip.put(x, at, y), old, new)
 
             def afterwards(step: jax.Array) -> jax.Array:
                 """Unless the step waits for the average, XLA copies the weights for it."""
@@ -108,11 +123,11 @@ def average_weights(
             weight = Weight(values[i], extras.get(name))
             old = _Average(averages[i], wholes[name], parts[name])
             if is_sparse(step) and step.axis == 0:
-                moves[i], new = visits.visit(
+                moves[i], new = map_rows.visit(
                     functools.partial(on_rows, weight), step, old.value, old
                 )
             else:
-                new = jax.tree.map(verdict.keep, old.until(state.clock, weight.precise()), old)
+                new = jax.tree.map(skip.keep, old.until(state.clock, weight.precise()), old)
             averages[i], wholes[name], parts[name] = new
         new_state = AverageState(
             count=inside.keep(optax.safe_increment(state.count), state.count),
@@ -122,7 +137,9 @@ def average_weights(
             seen_part=parts or state.seen_part,
             inner_state=inner_state,
         )
-        return steps.replace(moves), outside.vouch(new_state, "average", "seen_whole", "seen_part")
+        return steps.replace(moves), outside.handled(
+            new_state, "average", "seen_whole", "seen_part"
+        )
 
     return transformation(init, update)
 
@@ -145,9 +162,9 @@ def averaged_weights(params: T, opt_state: Tree) -> T:
         >>> averaged_weights(w, tx.init(w))
         Array([1., 1.], dtype=float32)
     """
-    if not (found := nesting.find(nesting.check_order(opt_state), AverageState)):
+    if not (found := search.find(check_order(opt_state), AverageState)):
         raise ValueError("opt_state has no average. Wrap the optimizer in average_weights.")
-    weights = copies.weights(params, opt_state)
+    weights = precise_weights.weights(params, opt_state)
     out = {name: w.precise() for name, w in weights.items() if is_half(w.value)}
     seen = set()
     for state, _ in found:
@@ -193,12 +210,12 @@ def _ticked(clock: jax.Array, decay: Scalar) -> jax.Array:
     return jnp.stack([clock[0] + whole + (part >> _BITS), part % 2**_BITS])
 
 
-def _verdict_inside(inner_state: Tree) -> Verdict:
+def _skip_inside(inner_state: Tree) -> Skip:
     """Whether a check inside has skipped the step that gave this state."""
-    found = nesting.find(inner_state, (SkipState, SpikeState))
-    if any(nesting.traits_of(x).does & Does.COVERS_SOME for f in found for x in f.around()):
+    found = search.find(inner_state, (SkipState, SpikeState))
+    if any(search.traits_of(x).does & Does.COVERS_SOME for f in found for x in f.around()):
         raise ValueError(
             "average_weights holds an overflow check that covers only some of the parameters. "
             "Put one check outside it."
         )
-    return Verdict(jnp.stack([f.state.skipped for f in found]).any() if found else None)
+    return Skip(jnp.stack([f.state.skipped for f in found]).any() if found else None)

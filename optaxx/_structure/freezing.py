@@ -4,14 +4,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import masks, nesting, paths
-from optaxx._foundations.dtypes import is_float, wide_dtype
-from optaxx._foundations.leaves import Leaves, addable
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import IndexedSlices, Leaf, is_sparse
-from optaxx._foundations.states import TrainOnlyState
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import Tree
+from optaxx._dtypes import is_float, wide_dtype
+from optaxx._state.classes import TrainOnlyState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse
+from optaxx._trees import masks, paths
+from optaxx._trees.leaves import Leaves, addable
+from optaxx._trees.masks import Mask
+from optaxx._types import Tree
 
 
 def train_only(
@@ -50,7 +51,7 @@ def train_only(
         shown, names = _without(frozen_in(params), params), Leaves(params).names
         if names and not Leaves(shown).names:
             raise ValueError(f"train_only's mask selects none of {paths.preview(names)}.")
-        return nesting.check_order(TrainOnlyState(checked.init(shown)))
+        return check_order(TrainOnlyState(checked.init(shown)))
 
     def update(
         updates: Tree, state: TrainOnlyState, params: Tree = None, **extra: object

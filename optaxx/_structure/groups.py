@@ -10,19 +10,21 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, layers, masks, nesting, paths
-from optaxx._foundations.dtypes import is_float, shape_of
-from optaxx._foundations.leaves import Leaves, addable
-from optaxx._foundations.states import DEFERRED, FrozenState, LayerRatesState, PruneState
-from optaxx._foundations.transform import (
+from optaxx._arguments import check_number
+from optaxx._dtypes import is_float, shape_of
+from optaxx._state.classes import DEFERRED, FrozenState, LayerRatesState, PruneState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import (
     Optimizer,
     Transformation,
     as_inner,
     as_transformation,
     transformation,
 )
-from optaxx._foundations.types import Scalar, Schedule, Tree
 from optaxx._structure.freezing import no_step
+from optaxx._trees import masks, paths, stacked_layers
+from optaxx._trees.leaves import Leaves, addable
+from optaxx._types import Scalar, Schedule, Tree
 
 Settings = Mapping[str, object]
 _Known = Mapping[str, inspect.Parameter]
@@ -104,20 +106,20 @@ def param_groups(
         return {label: found.get(label, []) for label in transforms}
 
     # The state is `optax.partition`'s, which would walk the tree in Python for every group.
-    def init(params: Tree) -> Tree:
+    def init(params: Tree) -> optax.PartitionState:
         part = _parts(params, params)
         states = {k: transforms[k].init(part(places)) for k, places in members(params).items()}
         return optax.PartitionState({k: optax.MaskedState(x) for k, x in states.items()})
 
     def update(
-        updates: Tree, state: Tree, params: Tree = None, **extra: object
-    ) -> tuple[Tree, Tree]:
+        updates: Tree, state: optax.PartitionState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, optax.PartitionState]:
         grads = Leaves(updates, params)  # Checks the trees, and names what does not fit.
         updates = grads.replace(grads)
         tree = updates if params is None else params
         structure = jax.tree.structure(tree, is_leaf=paths.is_leaf)
         out, states = structure.flatten_up_to(updates), {}
-        old = cast(Mapping[str, optax.MaskedState], cast(optax.PartitionState, state).inner_states)
+        old = cast(Mapping[str, optax.MaskedState], state.inner_states)
         own_updates, own_params = _parts(updates, tree), _parts(tree, tree)
         for label, places in members(tree).items():
             steps, new = transforms[label].update(
@@ -162,7 +164,7 @@ def _check_keys(name: str, settings: Settings, known: _Known, own: Sequence[str]
 def _settings(name: str, group: Settings, defaults: Settings, known: _Known) -> Settings:
     settings = {**defaults, **{k: v for k, v in group.items() if k not in _OWN_KEYS}}
     if "lr_scale" in group:
-        scale = checks.number(f"{name}['lr_scale']", group["lr_scale"], at_least=0)
+        scale = check_number(f"{name}['lr_scale']", group["lr_scale"], at_least=0)
         built_in = getattr(known.get("learning_rate"), "default", None)
         rate = settings.get("learning_rate", built_in)
         if rate is None or rate is inspect.Parameter.empty:
@@ -176,7 +178,7 @@ def _settings(name: str, group: Settings, defaults: Settings, known: _Known) -> 
 def _by_layer(tx: Transformation, name: str, scales: object) -> Transformation:
     """`tx`, with its updates scaled along the first axis."""
     if not isinstance(scales, jax.Array):
-        scales = [checks.number(name, x, at_least=0) for x in cast(Sequence[object], scales)]
+        scales = [check_number(name, x, at_least=0) for x in cast(Sequence[object], scales)]
     inner, factors = as_inner(name, tx), jnp.asarray(scales, float)
 
     def init(params: Tree) -> tuple[Tree, LayerRatesState]:
@@ -187,16 +189,14 @@ def _by_layer(tx: Transformation, name: str, scales: object) -> Transformation:
                     f"{name} has shape {factors.shape}, but {path!r} has shape {shape_of(x)}. It "
                     "needs one factor for each layer, along the first axis."
                 )
-        return nesting.check_order(
-            (inner.init(params), LayerRatesState()), using=(*DEFERRED, PruneState)
-        )
+        return check_order((inner.init(params), LayerRatesState()), using=(*DEFERRED, PruneState))
 
     def update(
         updates: Tree, state: tuple[Tree, LayerRatesState], params: Tree = None, **extra: object
     ) -> tuple[Tree, tuple[Tree, LayerRatesState]]:
         out, new = inner.update(updates, state[0], params, **extra)
         steps = Leaves(out)
-        return steps.replace(layers.times(x, factors) for x in steps), (new, state[1])
+        return steps.replace(stacked_layers.times(x, factors) for x in steps), (new, state[1])
 
     return transformation(init, update)
 

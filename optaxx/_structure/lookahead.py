@@ -4,14 +4,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, nesting, paths, states
-from optaxx._foundations.copies import wide_copy
-from optaxx._foundations.dtypes import distance, like, widen
-from optaxx._foundations.leaves import Leaves, per_weight
-from optaxx._foundations.slices import dense
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import Scalar, Tree
-from optaxx._foundations.verdict import Verdict
+from optaxx._arguments import check_integer, check_number
+from optaxx._dtypes import distance, like, widen
+from optaxx._hints.skipped_step import Skip
+from optaxx._state import classes, search
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._storage.precise_weights import wide_copy
+from optaxx._tables.indexed_slices import dense
+from optaxx._trees import paths
+from optaxx._trees.leaves import Leaves, per_weight
+from optaxx._types import Scalar, Tree
 
 
 def lookahead(
@@ -62,38 +65,40 @@ def lookahead(
     checked = as_inner("inner", given)
     period = period if sync_period is None else sync_period
     alpha = alpha if slow_step_size is None else slow_step_size
-    period = checks.integer("period", period, at_least=1)
-    alpha = checks.number("alpha", alpha, at_least=0, at_most=1)
+    period = check_integer("period", period, at_least=1)
+    alpha = check_number("alpha", alpha, at_least=0, at_most=1)
 
-    def init(params: Tree) -> states.LookaheadState:
+    def init(params: Tree) -> classes.LookaheadState:
         phase, slow = jnp.zeros((), jnp.int32), per_weight(wide_copy, params)
-        return nesting.check_order(states.LookaheadState(phase, slow, checked.init(params)))
+        return check_order(classes.LookaheadState(phase, slow, checked.init(params)))
 
     def update(
-        updates: Tree, state: states.LookaheadState, params: Tree = None, **extra: object
-    ) -> tuple[Tree, states.LookaheadState]:
+        updates: Tree, state: classes.LookaheadState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, classes.LookaheadState]:
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
-        steps, verdict = Leaves(out, params), Verdict.of(state)
+        steps, skip = Leaves(out, params), Skip.of(state)
         first, sync = state.phase == 0, state.phase + 1 >= period
         weights, slows, moves = steps.weights("lookahead"), steps.of(state.slow), []
         pruning = [
-            paths.named(f.state.pruned) for f in nesting.find(inner_state, states.PruneState)
+            paths.named(f.state.pruned) for f in search.find(inner_state, classes.PruneState)
         ]
         for i, (step, weight, old) in enumerate(zip(steps, weights, slows, strict=True)):
             step, weight = dense(step, old), widen(weight)
-            # Not written at the sync, which would make XLA store the step for two readers.
-            slow = slows[i] = verdict.keep(jnp.where(first, weight, old).astype(old.dtype), old)
+            # The slow weights are copied on the step after a sync, when the weights equal them.
+            # Written at the sync itself, they would make XLA store the step for two readers.
+            slow = slows[i] = skip.keep(jnp.where(first, weight, old).astype(old.dtype), old)
             keep = like(jnp.where(sync, alpha, 1.0), slow)
             for pruned in pruning:  # These weights stay where `prune` sends them.
                 keep = jnp.where(pruned.get(steps.names[i], False), 1, keep)
+            # At a sync, this takes the weight to `slow + alpha * (weight + step - slow)`.
             moves.append(keep * step + (1 - keep) * distance(slow, weight))
         if reset_state:
             if pruning:
                 raise ValueError("reset_state would forget what is pruned. Put prune outside.")
-            inner_state = Verdict(sync).undo(inner_state, checked.init(params))
+            inner_state = Skip(sync).undo(inner_state, checked.init(params))
         phase = jnp.where(sync, 0, state.phase + 1)
         slow = steps.replace(slows, state.slow)
-        new_state = states.LookaheadState(phase, slow, inner_state)
-        return steps.replace(moves), verdict.vouch(new_state, "slow")
+        new_state = classes.LookaheadState(phase, slow, inner_state)
+        return steps.replace(moves), skip.handled(new_state, "slow")
 
     return transformation(init, update)

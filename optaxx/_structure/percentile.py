@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations import cpu, norms
-from optaxx._foundations.dtypes import wide_dtype
-from optaxx._foundations.types import Scalar
+from optaxx._backends import cpu
+from optaxx._dtypes import wide_dtype
+from optaxx._trees import norms
+from optaxx._types import Scalar
 
 
 def threshold(arrays: Sequence[jax.Array], percentile: Scalar) -> jax.Array:

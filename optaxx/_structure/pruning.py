@@ -8,18 +8,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks, layers, masks, nesting, paths, visits
-from optaxx._foundations.branching import either
-from optaxx._foundations.copies import weight_rows
-from optaxx._foundations.dtypes import widen
-from optaxx._foundations.leaves import Leaves, per_weight
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.slices import Leaf, dense, is_sparse
-from optaxx._foundations.states import PruneState
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import Scalar, T, Tree
-from optaxx._foundations.verdict import Verdict
+from optaxx._arguments import check_integer, check_number
+from optaxx._dtypes import widen
+from optaxx._hints.derived_weights import weight_rows
+from optaxx._hints.skipped_step import Skip
+from optaxx._state import search
+from optaxx._state.classes import PruneState
+from optaxx._state.order_check import check_order
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._structure.eager_cond import either
 from optaxx._structure.percentile import threshold
+from optaxx._tables import map_rows
+from optaxx._tables.indexed_slices import Leaf, dense, is_sparse
+from optaxx._trees import masks, paths, stacked_layers
+from optaxx._trees.leaves import Leaves, per_weight
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar, T, Tree
 
 
 def prune(
@@ -66,13 +70,13 @@ def prune(
         [4. 0. 0. 3.]
     """
     checked = as_inner("inner", inner)
-    mask, period = masks.check("mask", mask), checks.integer("period", period, at_least=1)
+    mask, period = masks.check("mask", mask), check_integer("period", period, at_least=1)
     stacked = masks.check("stacked", stacked)
     gradual = callable(percentile) or isinstance(percentile, jax.Array)
 
     def percentile_at(count: jax.Array | int) -> Scalar:
         value = percentile(count) if callable(percentile) else percentile
-        return checks.number("percentile", value, at_least=0, below=100)
+        return check_number("percentile", value, at_least=0, below=100)
 
     percentile_at(0)
 
@@ -83,7 +87,9 @@ def prune(
             return threshold([w], percentile_at(count))
 
         def layerwise(w: jax.Array) -> jax.Array:
-            return jnp.expand_dims(jax.vmap(own)(layers.require_whole(w)), tuple(range(1, w.ndim)))
+            return jnp.expand_dims(
+                jax.vmap(own)(stacked_layers.require_whole(w)), tuple(range(1, w.ndim))
+            )
 
         if per_tensor:
             return {i: layerwise(w) if by_layer[i] else own(w) for i, w in weights.items()}
@@ -96,7 +102,7 @@ def prune(
             [jnp.asarray(w) for w in leaves.arrays()],
             per_weight(lambda _: None, params),
         )
-        by_layer = layers.selected(leaves, stacked)
+        by_layer = stacked_layers.selected(leaves, stacked)
         matrices = [w.ndim - extra > 1 for w, extra in zip(weights, by_layer, strict=True)]
         flags = matrices if mask is None else leaves.selected(mask)
         if mask is None:
@@ -108,31 +114,33 @@ def prune(
             pruned = leaves.replace(new, pruned)
         elif weights:
             raise ValueError(f"prune's mask selects none of {paths.preview(leaves.names)}.")
-        return nesting.check_order(PruneState(count if gradual else None, pruned, inner_state))
+        return check_order(PruneState(count if gradual else None, pruned, inner_state))
 
     def update(
         updates: Tree, state: PruneState, params: Tree = None, **extra: object
     ) -> tuple[Tree, PruneState]:
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
-        leaves, count, verdict = Leaves(out, params), state.count, Verdict.of(state)
+        leaves, count, skip = Leaves(out, params), state.count, Skip.of(state)
         weights, steps = leaves.weights("prune"), list(leaves)
         everything = leaves.optional(state.pruned)
         pruned = {i: x for i, x in enumerate(everything) if x is not None}
         if gradual and count is not None and pruned:
             targets = {i: jnp.asarray(weights[i]) for i in pruned}
-            find = functools.partial(thresholds, targets, layers.selected(leaves, stacked), count)
+            find = functools.partial(
+                thresholds, targets, stacked_layers.selected(leaves, stacked), count
+            )
             # Only the thresholds pass through the `cond`, so the other steps copy nothing.
             limits = either(
                 count % period == 0, find, lambda: optax.tree.zeros_like(jax.eval_shape(find))
             )
             for i, w in targets.items():
-                pruned[i] = verdict.keep(pruned[i] | (abs(w) < limits[i]), pruned[i])
+                pruned[i] = skip.keep(pruned[i] | (abs(w) < limits[i]), pruned[i])
                 steps[i] = dense(steps[i], w)
             count = optax.safe_increment(count)
         for i, x in pruned.items():
             steps[i] = _to_zero(steps[i], weights[i], x)
         new = leaves.replace(map(pruned.get, range(len(everything))), state.pruned)
-        return leaves.replace(steps), verdict.vouch(PruneState(count, new, inner_state), "pruned")
+        return leaves.replace(steps), skip.handled(PruneState(count, new, inner_state), "pruned")
 
     return transformation(init, update)
 
@@ -156,8 +164,8 @@ def apply_pruning(params: T, opt_state: Tree) -> T:
         [[0. 2.]]
     """
     weights = paths.named(params)
-    nesting.check_order(opt_state, using=(PruneState,))
-    for found in nesting.find(opt_state, PruneState):
+    check_order(opt_state, using=(PruneState,))
+    for found in search.find(opt_state, PruneState):
         paths.require_owners(kept := paths.named(found.state.pruned), weights)
         for name, pruned in kept.items():
             weights[name] = jnp.where(pruned, 0, weights[name])
@@ -180,8 +188,8 @@ def _to_zero(step: Leaf, weight: jax.Array, pruned: jax.Array) -> Leaf:
     if not is_sparse(step):
         return jnp.where(pruned, -widen(weight), step)
 
-    def on_rows(block: visits.Block, _: None) -> tuple[jax.Array, None]:
+    def on_rows(block: map_rows.Block, _: None) -> tuple[jax.Array, None]:
         to_zero = -widen(weight_rows(weight, block.rows))
         return jnp.where(block.rows.take(pruned), to_zero, block.values), None
 
-    return visits.visit(on_rows, step, pruned, None)[0]
+    return map_rows.visit(on_rows, step, pruned, None)[0]

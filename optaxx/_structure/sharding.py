@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from optaxx._foundations import checks, meshes
-from optaxx._foundations.leaves import Leaves
-from optaxx._foundations.ownership import owners
-from optaxx._foundations.slices import Leaf, is_sparse
-from optaxx._foundations.transform import as_inner, transformation
-from optaxx._foundations.types import Tree
+from optaxx._arguments import check_choice
+from optaxx._backends import meshes
+from optaxx._state.row_axes import owners
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._tables.indexed_slices import Leaf, is_sparse
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Tree
 
 
 def shard_state(
@@ -45,7 +46,7 @@ def shard_state(
         'data'
     """
     checked = as_inner("inner", inner)
-    checks.choice("axis", axis, mesh.axis_names)
+    check_choice("axis", axis, mesh.axis_names)
     explicit = mesh.axis_types[mesh.axis_names.index(axis)] == AxisType.Explicit
 
     # A constraint cannot say "anything but this axis". A manual region can.

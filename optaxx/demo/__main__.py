@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import optaxx
-from optaxx._foundations.types import T
+from optaxx._types import T
 from optaxx.demo import _model, _plot, _text, _training
 
 

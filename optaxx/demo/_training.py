@@ -50,9 +50,13 @@ def train_step(tx: optax.GradientTransformation) -> Step:
         table = optaxx.IndexedSlices(ids, rows, params["table"].shape)
         grads = {"table": table, **layers}
         updates, state = tx.update(grads, state, params)
-        return cast(_model.Params, optax.apply_updates(params, updates)), state, loss
+        return _applied(params, updates), state, loss
 
     return jax.jit(step, donate_argnums=(0, 1))
+
+
+def _applied(params: _model.Params, updates: optax.Updates) -> _model.Params:
+    return cast(_model.Params, optax.apply_updates(params, updates))
 
 
 def stock_optax(steps: int) -> tuple[optax.GradientTransformation, Step]:
@@ -74,7 +78,7 @@ def stock_optax(steps: int) -> tuple[optax.GradientTransformation, Step]:
     def step(params: _model.Params, state: optax.OptState, batch: _model.Batch) -> _Stepped:
         loss, grads = jax.value_and_grad(lambda p: 2.0**14 * _loss(p, batch))(params)
         updates, state = tx.update(grads, state, params)
-        return cast(_model.Params, optax.apply_updates(params, updates)), state, loss / 2.0**14
+        return _applied(params, updates), state, loss / 2.0**14
 
     return tx, jax.jit(step, donate_argnums=(0, 1))
 

@@ -10,11 +10,11 @@ import optax
 
 from optaxx._control.plateau import Plateau, scale_on_plateau
 from optaxx._control.stopping import EarlyStopping
-from optaxx._foundations import masks, paths
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.transform import as_transformation
-from optaxx._foundations.types import Tree
+from optaxx._state.wrapping import as_transformation
 from optaxx._structure.pruning import prune
+from optaxx._trees import masks, paths
+from optaxx._trees.masks import Mask
+from optaxx._types import Tree
 from optaxx.flags import _parsing
 from optaxx.flags._parsing import Args, Flag, boolean, real, whole
 

@@ -5,7 +5,7 @@ import inspect
 
 import optax
 
-from optaxx._foundations import masks
+from optaxx._trees import masks
 from optaxx.flags import _config, _parsing
 from optaxx.flags._parsing import Args, Flag, boolean, one_of, real, whole
 from optaxx.recipes import _deberta, _deberta_schedules

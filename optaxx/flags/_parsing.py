@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Unpack
 
-from optaxx._foundations import checks
+from optaxx._arguments import Bounds, check_choice, check_integer, check_number
 
 Args = argparse.Namespace | Mapping[str, object]
 
@@ -26,16 +26,16 @@ def boolean(value: object) -> bool:
     raise ValueError(f"the value must be true or false, got {value!r}.")
 
 
-def real(**bounds: Unpack[checks.Bounds]) -> Callable[[object], float]:
-    return lambda value: float(checks.number("the value", _float(value), **bounds))
+def real(**bounds: Unpack[Bounds]) -> Callable[[object], float]:
+    return lambda value: float(check_number("the value", _float(value), **bounds))
 
 
 def whole(at_least: int = -(2**31)) -> Callable[[object], int]:
-    return lambda value: int(checks.integer("the value", _float(value), at_least=at_least))
+    return lambda value: int(check_integer("the value", _float(value), at_least=at_least))
 
 
 def one_of(choices: tuple[str, ...]) -> Callable[[object], str]:
-    return lambda value: checks.choice("the value", str(value).strip().lower(), choices)
+    return lambda value: check_choice("the value", str(value).strip().lower(), choices)
 
 
 def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Flag]) -> None:

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, cast
 
-from optaxx._foundations import checks, paths
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.types import T, Tree
+from optaxx._arguments import check_boolean, check_choice
+from optaxx._trees import paths
+from optaxx._trees.masks import Mask
+from optaxx._types import T, Tree
 from optaxx.interop import _export, _import, _native, _refitting
 from optaxx.interop._conventions import CONVENTIONS
 from optaxx.interop._layouts import Convert
@@ -22,7 +23,7 @@ def export_state(
     convention: str,
     *,
     like: Saved | None = None,
-    learning_rate: Rates = None,
+    learning_rate: Rates | None = None,
     names: Names = None,
     transpose: Mask = None,
     layout: Convert | None = None,
@@ -127,7 +128,7 @@ def import_state(
     if not isinstance(saved, Mapping | list | tuple if convention == "torch" else Mapping):
         raise TypeError(f"saved must be a mapping, got {type(saved).__name__}.")
     options, report = Options(names, transpose, layout, weights, rule, betas), Report()
-    strict = checks.boolean("strict", strict)
+    strict = check_boolean("strict", strict)
     if _is_native(convention, step=step, **vars(options)):
         arrays = _native.read(cast(Mapping[str, object], saved))
         arrays = arrays if strict else _refitting.refit(arrays, opt_state, report)
@@ -141,7 +142,7 @@ def import_state(
 
 
 def _is_native(convention: str, **options: object) -> bool:
-    if checks.choice("convention", convention, ["optaxx", *CONVENTIONS]) != "optaxx":
+    if check_choice("convention", convention, ["optaxx", *CONVENTIONS]) != "optaxx":
         return False
     if given := [name for name, value in options.items() if value is not None]:
         raise ValueError(f'The "optaxx" convention takes no {paths.preview(given)}.')

@@ -1,13 +1,13 @@
 """Moving arrays in and out, without importing the frameworks that they come from."""
 
 from collections.abc import Iterable
-from typing import Protocol, Self, cast
+from typing import Protocol, Self, TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations.types import Shape
+from optaxx._types import Shape
 
 
 class _Tensor(Protocol):
@@ -24,11 +24,15 @@ class _Tensor(Protocol):
 
 def to_numpy(x: object) -> np.ndarray:
     """A dense, contiguous copy, of a PyTorch or Paddle tensor too."""
-    if hasattr(x, "detach"):
-        x = cast(_Tensor, x).detach().cpu()
+    if _is_tensor(x):
+        x = x.detach().cpu()
         x = x.to_dense() if is_sparse(x) else x
         x = x.float().numpy().astype(jnp.bfloat16) if "bfloat16" in str(x.dtype) else x.numpy()
     return np.array(x, order="C")
+
+
+def _is_tensor(x: object) -> TypeGuard[_Tensor]:
+    return hasattr(x, "detach")
 
 
 def is_sparse(x: object) -> bool:

@@ -6,10 +6,11 @@ from typing import cast
 
 import numpy as np
 
-from optaxx._foundations import latecomers, paths
-from optaxx._foundations.dtypes import wide_dtype
-from optaxx._foundations.types import Tree
-from optaxx.interop import _matching, _moments, _paddle, _run, _steps, _torch
+from optaxx._dtypes import wide_dtype
+from optaxx._rules import new_weights
+from optaxx._trees import paths
+from optaxx._types import Tree
+from optaxx.interop import _matching, _moments, _native, _paddle, _run, _steps, _torch
 from optaxx.interop._arrays import require_fit, shape_of, to_numpy
 from optaxx.interop._conventions import MOMENTS
 from optaxx.interop._matching import Match, Options
@@ -23,7 +24,7 @@ def export(
     convention: str,
     options: Options,
     like: Saved | None,
-    rates: _run.Rates,
+    rates: _run.Rates | None,
     report: Report,
 ) -> Saved:
     _moments.require_settled(opt_state)
@@ -35,7 +36,9 @@ def export(
         report.say(f"This export to {convention} cannot hold {', '.join(left)}.")
     if unfilled := [key for key in old.arrays if key not in found.entries]:
         report.say(f"We keep nothing for {paths.preview(unfilled)} of like, so that is left out.")
-    new = dataclasses.replace(old, arrays=_arrays(found, _run.steps_taken(opt_state)))
+    new = dataclasses.replace(
+        old, arrays=_arrays(found, _native.steps_taken(_native.arrays_of(opt_state)))
+    )
     new = _run.with_scaler(_run.with_rates(new, found, opt_state, rates, report), opt_state, report)
     if convention == "torch" and like:
         return _torch.write(new, like, old, weights)
@@ -60,7 +63,9 @@ def _arrays(found: Match, step: int) -> Mapping[str, np.ndarray]:
             {k: np.asarray(x, wide_dtype(x)) for k, x in ours.items()}
         )
     # PyTorch starts a parameter that has no state with a step count of its own.
-    unused = {k for k, x in moments["nu"].items() if ((x >= latecomers.MARK) & np.signbit(x)).all()}
+    unused = {
+        k for k, x in moments["nu"].items() if ((x >= new_weights.MARK) & np.signbit(x)).all()
+    }
     arrays = {}
     for key, (name, slot, ours) in found.entries.items():
         if name in unused and found.theirs.groups:

@@ -5,8 +5,8 @@ import collections
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations import checks
-from optaxx._foundations.types import T, Tree
+from optaxx._arguments import check_integer
+from optaxx._types import T, Tree
 from optaxx.interop import _matching, _moments, _run, _steps
 from optaxx.interop._arrays import require_fit, to_numpy
 from optaxx.interop._conventions import MOMENTS
@@ -45,7 +45,7 @@ def restore(
     if step is None:
         step = _step(found, arrays, report, strict=strict)
     else:
-        step = int(checks.integer("step", step, at_least=0))
+        step = int(check_integer("step", step, at_least=0))
         _compare_powers(found, arrays, step, report)
     step, schedule_step = _run.steps_of(theirs, step, report, own_scheduler=convention == "torch")
     opt_state = _moments.replace(

@@ -7,9 +7,9 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from optaxx._foundations import masks, paths
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.types import Shape, Tree
+from optaxx._trees import masks, paths
+from optaxx._trees.masks import Mask
+from optaxx._types import Shape, Tree
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 Convert: TypeAlias = Callable[[Arrays], Tree]

@@ -7,9 +7,9 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations import paths
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.types import Shape, Tree
+from optaxx._trees import paths
+from optaxx._trees.masks import Mask
+from optaxx._types import Shape, Tree
 from optaxx.interop import _moments, _paddle, _torch
 from optaxx.interop._arrays import shape_of
 from optaxx.interop._conventions import CONVENTIONS, MOMENTS, owner

@@ -1,7 +1,7 @@
 """Finding and setting the moments and step counts in any chain, ours or stock optax's."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import jax
@@ -10,13 +10,17 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, codes, latecomers, nesting, notes, paths, states, storage
-from optaxx._foundations.dtypes import wide_dtype
-from optaxx._foundations.noise import NEAREST
-from optaxx._foundations.stock import ADAM_FAMILY
-from optaxx._foundations.traits import Does, Traits
-from optaxx._foundations.types import T, Tree
+from optaxx._arguments import check_choice
+from optaxx._dtypes import wide_dtype
+from optaxx._rules import new_weights
 from optaxx._sparse import backlog
+from optaxx._state import classes, search
+from optaxx._state.optax_traits import ADAM_FAMILY
+from optaxx._state.traits import Does
+from optaxx._storage import formats, int8
+from optaxx._storage.rounding_noise import NEAREST
+from optaxx._trees import paths
+from optaxx._types import T, Tree
 from optaxx.interop._arrays import placed_like
 from optaxx.interop._conventions import MOMENTS
 from optaxx.interop._report import Report
@@ -39,23 +43,23 @@ class Moments(NamedTuple):
     def fresh(self, slot: str, step: int) -> np.ndarray:
         """A slot of this state, which is taken to be new, for a weight that joins at this step."""
         x = np.asarray(self.arrays[slot], wide_dtype(self.first))
-        return np.full_like(x, latecomers.MARK) if is_marked(self.rule, slot, step) else x
+        return np.full_like(x, new_weights.MARK) if is_marked(self.rule, slot, step) else x
 
 
 def is_marked(rule: str | None, slot: str, step: int) -> bool:
-    """Whether a slot that starts at this step needs the mark of `latecomers`."""
+    """Whether a slot that starts at this step needs the mark of `new_weights`."""
     return slot == "nu" and rule in ("adam", "radam", ADAM_FAMILY) and step > 0
 
 
 def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
     """The moments of each parameter that has any, by path."""
-    stock_rule = checks.choice("rule", rule or "adam", ("adam", "adamax", "radam"))
+    stock_rule = check_choice("rule", rule or "adam", ("adam", "adamax", "radam"))
     out = {}
-    for found in nesting.find(opt_state):
-        if (kind := nesting.traits_of(found.state).moments) is None:
+    for found in search.find(opt_state):
+        if (kind := search.traits_of(found.state).moments) is None:
             continue
         fields = paths.fields_of(found.state)
-        trees = {slot: storage.decoded(fields[slot]) for slot in MOMENTS if slot in fields}
+        trees = {slot: formats.decoded(fields[slot]) for slot in MOMENTS if slot in fields}
         own = np.asarray(fields["betas"]).tolist() if "betas" in fields else betas
         count, rate = cast(jax.Array | None, fields.get("count")), _last_rate(found)
         for path in next(iter(trees.values())):
@@ -72,11 +76,11 @@ def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
     return out
 
 
-def _last_rate(rule: nesting.Found[tuple[Tree, ...]]) -> float | None:
+def _last_rate(rule: search.Found[tuple[Tree, ...]]) -> float | None:
     """NaN stands for a stock schedule, which does not show its rate."""
-    later = [x.state for x in nesting.find((rule.state, *reversed(rule.after())))]
+    later = [x.state for x in search.find((rule.state, *reversed(rule.after())))]
     for state in [*later, *reversed(rule.around())]:
-        if "learning_rate" in (shown := nesting.traits_of(state).metrics()):
+        if "learning_rate" in (shown := search.traits_of(state).metrics()):
             return float(shown["learning_rate"])
         if isinstance(state, optax.ScaleByScheduleState):
             return math.nan
@@ -86,8 +90,8 @@ def _last_rate(rule: nesting.Found[tuple[Tree, ...]]) -> float | None:
 def other_state(opt_state: Tree, *, scaler: bool, everything: bool) -> list[str]:
     """In words, the state that no convention holds: that of other rules, or all of it."""
     out = []
-    for state, _ in nesting.find(opt_state):
-        traits = nesting.traits_of(state)
+    for state, _ in search.find(opt_state):
+        traits = search.traits_of(state)
         if traits.keeps and everything and not (scaler and traits.does & Does.ADAPTS_SCALE):
             out.append(traits.keeps)
         elif traits.does & (Does.KEEPS_GRADIENTS | Does.UNKNOWN) and paths.is_state(state):
@@ -100,10 +104,10 @@ def other_state(opt_state: Tree, *, scaler: bool, everything: bool) -> list[str]
 
 def require_settled(opt_state: Tree) -> None:
     """Raises if the state holds work that another framework has no place for."""
-    for state, _ in nesting.find(opt_state, states.DEFERRED):
+    for state, _ in search.find(opt_state, classes.DEFERRED):
         if state.settled_at != state.rate_state.count:
             raise ValueError("Some rows are behind: call catch_up(params, opt_state) first.")
-    for state, _ in nesting.find(opt_state, (optax.MultiStepsState, states.AccumulateState)):
+    for state, _ in search.find(opt_state, (optax.MultiStepsState, classes.AccumulateState)):
         if state[0]:  # The microbatches so far.
             raise ValueError("The state is in mid-accumulation: export after an update.")
 
@@ -112,7 +116,7 @@ def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report)
     """`opt_state` with the moments `new[path][slot]`."""
 
     def fill(state: Tree, slot: str, tree: Tree) -> Tree:
-        if not isinstance(tree, states.Quantized):
+        if not isinstance(tree, classes.Quantized):
             values = {k: new[k][slot] for k in paths.named(tree)}
             return _filled(tree, unmarked_if_stock(state, slot, values, report))
         values, scales = map(paths.named, tree)
@@ -121,27 +125,29 @@ def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report)
                 values[k], scales[k] = quantized(new[k][slot], x.dtype, scales[k])
             else:
                 values[k] = jnp.asarray(new[k][slot])
-        return states.Quantized(_filled(tree.codes, values), _filled(tree.scales, scales))
+        return classes.Quantized(_filled(tree.codes, values), _filled(tree.scales, scales))
 
-    return _rewrite_fields(opt_state, lambda traits: MOMENTS if traits.moments else (), fill)
+    return search.rewrite_fields(
+        opt_state, lambda x: MOMENTS if search.traits_of(x).moments else (), fill
+    )
 
 
-def quantized(values: np.ndarray, dtype: np.dtype, like: jax.Array) -> states.Quantized[jax.Array]:
+def quantized(values: np.ndarray, dtype: np.dtype, like: jax.Array) -> classes.Quantized[jax.Array]:
     """Floats as codes, with scales of the rank of `like`."""
     x = jnp.asarray(values, jnp.float32)
-    scales = codes.largest(x, like)
+    scales = int8.largest(x, like)
     if dtype == np.uint8:
-        scales = jnp.where(latecomers.is_late(x).any(range(like.ndim, x.ndim)), -scales, scales)
-    return states.Quantized(
-        codes.encode(x, scales, dtype, NEAREST, floor=True).astype(dtype), scales
+        scales = jnp.where(new_weights.is_late(x).any(range(like.ndim, x.ndim)), -scales, scales)
+    return classes.Quantized(
+        int8.encode(x, scales, dtype, NEAREST, floor=True).astype(dtype), scales
     )
 
 
 def unmarked_if_stock(
     state: Tree, slot: str, values: dict[str, np.ndarray], report: Report
 ) -> dict[str, np.ndarray]:
-    """Stock optax knows no `latecomers`, so there they start from a typical second moment."""
-    if slot != "nu" or nesting.traits_of(state).moments != ADAM_FAMILY:
+    """Stock optax knows no `new_weights`, so there they start from a typical second moment."""
+    if slot != "nu" or search.traits_of(state).moments != ADAM_FAMILY:
         return values
     if not any(np.signbit(np.real(x)).any() for x in values.values()):
         return values
@@ -161,7 +167,7 @@ def set_step(opt_state: T, step: int, schedule_step: int) -> T:
     """`opt_state` with every count of steps set. The first is for the moments' own counts."""
 
     def fill(state: Tree, field: str, tree: Tree) -> Tree:
-        count = step if field == "count" and nesting.traits_of(state).moments else schedule_step
+        count = step if field == "count" and search.traits_of(state).moments else schedule_step
         return jax.tree.map(lambda x: placed_like(np.full(x.shape, count), x), tree)
 
     def forget(state: backlog.State) -> backlog.State:
@@ -169,24 +175,10 @@ def set_step(opt_state: T, step: int, schedule_step: int) -> T:
         ring = placed_like(np.broadcast_to(no_steps, state.ring.shape), state.ring)
         return state._replace(ring=ring)
 
-    opt_state = nesting.rewrite(opt_state, states.DEFERRED, forget)
-    return _rewrite_fields(opt_state, lambda traits: traits.steps, fill)
+    opt_state = search.rewrite(opt_state, classes.DEFERRED, forget)
+    return search.rewrite_fields(opt_state, lambda x: search.traits_of(x).steps, fill)
 
 
 def _filled(tree: Tree, new: Mapping[str, ArrayLike]) -> Tree:
     arrays = {k: placed_like(np.asarray(new[k]), x) for k, x in paths.named(tree).items()}
     return paths.updated(tree, arrays)
-
-
-def _rewrite_fields(
-    opt_state: T, chosen: Callable[[Traits], Collection[str]], fn: Callable[[Tree, str, Tree], Tree]
-) -> T:
-    def visit(state: tuple[Tree, ...]) -> tuple[Tree, ...]:
-        if not (names := chosen(nesting.traits_of(state))):
-            return state
-        fields = paths.fields_of(state).items()
-        return notes.rebuilt(
-            state, (fn(state, name, x) if name in names else x for name, x in fields)
-        )
-
-    return nesting.rewrite(opt_state, tuple, visit)

@@ -6,6 +6,7 @@ the parameter's path.
 """
 
 import collections
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -13,12 +14,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations import boxes, notes, paths
-from optaxx._foundations.dtypes import is_half
-from optaxx._foundations.types import T, Tree
+from optaxx._dtypes import is_half
+from optaxx._state import base
+from optaxx._trees import flax_boxes, paths
+from optaxx._types import T, Tree
 from optaxx.interop._arrays import placed_like, require_fit, to_numpy, type_of
 
 VERSION_KEY, VERSION = "optaxx_format_version", 1
+_SCHEDULES = (
+    "LearningRate.count",
+    "ScaleBySchedule.count",
+    "Accumulate.count",
+    "MultiSteps.gradient_step",
+)
 
 
 class Place(NamedTuple):
@@ -30,7 +38,7 @@ class Place(NamedTuple):
 
 
 def export(opt_state: Tree) -> dict[str, np.ndarray]:
-    arrays = {name: to_numpy(raw(x.array)) for name, x in places(opt_state).items()}
+    arrays = {name: to_numpy(raw(x)) for name, x in arrays_of(opt_state).items()}
     return {VERSION_KEY: np.array(VERSION, np.int32), **arrays}
 
 
@@ -75,7 +83,23 @@ def restore(arrays: dict[str, np.ndarray], opt_state: T) -> T:
         else placed_like(arrays[name], x)
         for name, x in template.items()
     ]
-    return boxes.rebox(leaves, opt_state)
+    return flax_boxes.rebox(leaves, opt_state)
+
+
+def arrays_of(opt_state: Tree) -> dict[str, jax.Array]:
+    """Every leaf, by its name in an export."""
+    return {name: place.array for name, place in places(opt_state).items()}
+
+
+def steps_taken(arrays: Mapping[str, jax.Array | np.ndarray]) -> int:
+    """The step that the schedules have reached, in a state or in its export.
+
+    A rule's own count may be behind that, if the rule was added later.
+    """
+    fields = [(name.rpartition("/")[2], x) for name, x in arrays.items() if not np.ndim(x)]
+    schedules = [int(x) for name, x in fields if name in _SCHEDULES]
+    others = [int(x) for name, x in fields if re.fullmatch(r"[A-Z][\w#]*\.count", name)]
+    return schedules[0] if schedules else max(others, default=0)
 
 
 def is_widened_stock(place: Place, saved: np.ndarray) -> bool:
@@ -84,7 +108,7 @@ def is_widened_stock(place: Place, saved: np.ndarray) -> bool:
 
 
 def _is_stock(place: Place) -> bool:
-    return not notes.is_ours(place.state)
+    return not base.is_ours(place.state)
 
 
 def places(opt_state: Tree) -> dict[str, Place]:
@@ -116,7 +140,7 @@ def places(opt_state: Tree) -> dict[str, Place]:
         elif jax.tree.leaves(node):  # A custom transformation that keeps bare arrays.
             yield from leaves(label(f"{scope}Arrays"), node, None, "")
 
-    return dict(visit(boxes.unbox(opt_state), ""))
+    return dict(visit(flax_boxes.unbox(opt_state), ""))
 
 
 def _is_key(x: jax.Array) -> bool:

@@ -1,4 +1,9 @@
-"""Fitting an "optaxx" export to a model or an optimizer that has changed since."""
+"""Fitting an "optaxx" export to a model or an optimizer that has changed since.
+
+Each array that the new state needs is looked for in the export under its own name, and then under
+that name in another group. What is found is cut or padded to the new shape. What is not found
+starts as `init` gives it, except that step counts go on from the run's step.
+"""
 
 import collections
 import re
@@ -9,10 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._foundations import latecomers, nesting, storage
-from optaxx._foundations.states import Quantized
-from optaxx._foundations.traits import Traits
-from optaxx._foundations.types import Tree
+from optaxx._rules import new_weights
+from optaxx._state import search
+from optaxx._state.classes import Quantized
+from optaxx._state.traits import Traits
+from optaxx._storage import formats
+from optaxx._types import Tree
 from optaxx.interop import _moments, _native
 from optaxx.interop._arrays import to_numpy
 from optaxx.interop._conventions import MOMENTS
@@ -44,7 +51,7 @@ def refit(saved: Arrays, opt_state: Tree, report: Report) -> Arrays:
     sources = _sources(wanted, old)
     for key in _unused(old, sources):
         report.changed("dropped", str(key))
-    step = _run_step(old)
+    step = _native.steps_taken(saved)
 
     def step_of(key: _Key) -> int:
         """The count of the state that this key is in."""
@@ -55,9 +62,9 @@ def refit(saved: Arrays, opt_state: Tree, report: Report) -> Arrays:
     for key, names in wanted.items():
         place, source = places[names[0]], old[sources[key]] if key in sources else None
         fresh = [to_numpy(_native.raw(places[name].array)) for name in names]
-        traits = Traits() if place.state is None else nesting.traits_of(place.state)
+        traits = Traits() if place.state is None else search.traits_of(place.state)
         if _moments.is_marked(traits.moments, key.field, step_of(key)):
-            fresh[-1] = np.full_like(fresh[-1], latecomers.MARK)
+            fresh[-1] = np.full_like(fresh[-1], new_weights.MARK)
         if key.field in traits.steps and (traits.moments or "step" in traits.metrics()):
             # A new schedule goes on from the run's step, and a new row is up to date at it.
             keeps_moments = traits.moments and key.field == "count"
@@ -108,11 +115,6 @@ def _unused(old: dict[_Key, _Value], sources: dict[_Key, _Key]) -> list[_Key]:
     return [key for key in old if key[1:] not in used]
 
 
-def _run_step(old: dict[_Key, _Value]) -> int:
-    counts = {k.kind: int(x[0]) for k, x in old.items() if k.field == "count" and not x[0].ndim}
-    return counts.get("LearningRate", max(counts.values(), default=0))
-
-
 def _fit(name: str, saved: _Value | None, fresh: _Value, report: Report) -> _Value:
     if saved is None:
         report.fit(name, None, fresh[0])
@@ -133,5 +135,5 @@ def _fit(name: str, saved: _Value | None, fresh: _Value, report: Report) -> _Val
 def _floats(value: _Value) -> np.ndarray:
     arrays = list(map(jnp.asarray, value))
     return np.asarray(
-        storage.decode(Quantized(*arrays) if len(arrays) == 2 else arrays[0]), "float32"
+        formats.decode(Quantized(*arrays) if len(arrays) == 2 else arrays[0]), "float32"
     )

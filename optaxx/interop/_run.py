@@ -8,23 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optaxx._foundations import checks, nesting
-from optaxx._foundations.states import LossScaleState, PlateauState
-from optaxx._foundations.types import T, Tree
+from optaxx._arguments import check_schedule
+from optaxx._state import search
+from optaxx._state.classes import LossScaleState, PlateauState
+from optaxx._types import T, Tree
+from optaxx.interop import _native
 from optaxx.interop._arrays import placed_like
 from optaxx.interop._matching import Match
 from optaxx.interop._report import Report
 from optaxx.interop._theirs import Group, Settings, Theirs
 
-Rates: TypeAlias = optax.ScalarOrSchedule | Sequence[optax.ScalarOrSchedule] | None
-
-
-def steps_taken(opt_state: Tree) -> int:
-    """The step that the schedules have reached."""
-    traits = [nesting.traits_of(found.state) for found in nesting.find(opt_state)]
-    counting = [x for x in traits if "step" in x.metrics()]
-    counting = [x for x in counting if not x.moments] or counting
-    return int(counting[0].metrics()["step"]) if counting else 0
+Rates: TypeAlias = optax.ScalarOrSchedule | Sequence[optax.ScalarOrSchedule]
 
 
 def steps_of(
@@ -47,10 +41,12 @@ def steps_of(
     return reached if step is None else step, reached
 
 
-def with_rates(new: Theirs, found: Match, opt_state: Tree, rates: Rates, report: Report) -> Theirs:
+def with_rates(
+    new: Theirs, found: Match, opt_state: Tree, rates: Rates | None, report: Report
+) -> Theirs:
     """Their groups and their scheduler, set for the next step."""
-    step, scheduler = steps_taken(opt_state), new.scheduler
-    plateaus = nesting.find(opt_state, PlateauState)
+    step, scheduler = _native.steps_taken(_native.arrays_of(opt_state)), new.scheduler
+    plateaus = search.find(opt_state, PlateauState)
     scale = float(plateaus[0].state.scale) if plateaus else 1.0
     if rates is None:
         if scheduler is not None or any(_may_be_stale(x, found, scale) for x in new.groups):
@@ -64,7 +60,7 @@ def with_rates(new: Theirs, found: Match, opt_state: Tree, rates: Rates, report:
             "learning_rate needs a like that holds a rate: with groups or a scheduler."
         )
     values = [
-        scale * float(checks.schedule("learning_rate", x)(jnp.int32(step)))
+        scale * float(check_schedule("learning_rate", x)(jnp.int32(step)))
         for x in _each(rates, new.groups)
     ]
     groups = [
@@ -82,7 +78,7 @@ def with_scaler(new: Theirs, opt_state: Tree, report: Report) -> Theirs:
     """Their `GradScaler`, with our loss scale. One that is disabled has an empty state."""
     if not new.scaler:
         return new
-    for state, _ in nesting.find(opt_state, LossScaleState):
+    for state, _ in search.find(opt_state, LossScaleState):
         own = {"scale": float(state.loss_scale), "_growth_tracker": int(state.good_steps)}
         # It grows only when the two are equal.
         last = int(_number(new.scaler, "growth_interval")) - 1
@@ -96,7 +92,7 @@ def with_loss_scale(opt_state: T, scaler: Settings | None, report: Report) -> T:
     """Undoes `with_scaler`."""
     if not scaler:
         return opt_state
-    if not nesting.find(opt_state, LossScaleState):
+    if not search.find(opt_state, LossScaleState):
         report.say("opt_state has no dynamic loss scale, so the saved scaler is left out.")
 
     def fill(state: LossScaleState) -> LossScaleState:
@@ -106,7 +102,7 @@ def with_loss_scale(opt_state: T, scaler: Settings | None, report: Report) -> T:
             good_steps=placed_like(good, state.good_steps),
         )
 
-    return nesting.rewrite(opt_state, LossScaleState, fill)
+    return search.rewrite(opt_state, LossScaleState, fill)
 
 
 def _may_be_stale(group: Group, found: Match, scale: float) -> bool:
@@ -132,7 +128,7 @@ def _each(rates: Rates, groups: Sequence[Group]) -> Sequence[optax.ScalarOrSched
     }
     if len(firsts) > 1:
         raise ValueError("Their groups have different rates. Give learning_rate one for each.")
-    return [cast(optax.ScalarOrSchedule, rates)] * count
+    return [rates] * count
 
 
 def _counting(scheduler: Settings) -> Settings:

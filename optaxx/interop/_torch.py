@@ -7,7 +7,7 @@ from typing import TypedDict, cast
 
 import numpy as np
 
-from optaxx._foundations import paths
+from optaxx._trees import paths
 from optaxx.interop._arrays import is_sparse, require_fit, shape_of
 from optaxx.interop._theirs import Group, Names, Saved, Settings, Theirs
 
@@ -48,7 +48,7 @@ def write(new: Theirs, like: Saved, old: Theirs, weights: Settings) -> Saved:
     for key, x in new.arrays.items():
         name, _, slot = key.rpartition(".")
         model = old.arrays.get(key) if slot == "step" else weights.get(name, old.arrays.get(key))
-        state[name][slot] = _tensor(cast(np.ndarray, x), model)
+        state[name][slot] = _tensor(np.asarray(x), model)
     groups, optimizers = iter(new.groups), []
     for x in _optimizers(run):
         own = [next(groups) for _ in x["param_groups"]]
@@ -63,7 +63,7 @@ def write(new: Theirs, like: Saved, old: Theirs, weights: Settings) -> Saved:
         forms = given if isinstance(given, Sequence) else [given]
         optimizers = [
             _flattened(x) if _is_flattened(form) else x
-            for x, form in zip(optimizers, cast(list[Settings], forms), strict=True)
+            for x, form in zip(optimizers, forms, strict=True)
         ]
         optimizer = optimizers if isinstance(given, Sequence) else optimizers[0]
     if run is not like:
@@ -81,10 +81,12 @@ def _as_run(saved: Saved) -> Settings:
 
 
 def _companions(run: Settings) -> list[Settings | None]:
-    for part in _PARTS[1:]:
-        if not isinstance(run.get(part), Mapping | None):
-            raise TypeError(f"{part} must be one state_dict, got {type(run[part]).__name__}.")
-    return [cast(Settings | None, run.get(part)) for part in _PARTS[1:]]
+    def checked(part: str) -> Settings | None:
+        if not isinstance(x := run.get(part), Mapping | None):
+            raise TypeError(f"{part} must be one state_dict, got {type(x).__name__}.")
+        return x
+
+    return [checked(part) for part in _PARTS[1:]]
 
 
 def _optimizers(run: Settings) -> list[_StateDict]:
@@ -121,7 +123,7 @@ def _labels(groups: list[Settings], names: Names) -> Sequence[str]:
     if isinstance(names, Mapping) and names and all(isinstance(key, int) for key in names):
         return [cast(Mapping[object, str], names).get(i, str(i)) for i in ids]
     if all(isinstance(i, str) for i in ids):  # As in a distributed checkpoint.
-        return cast(list[str], ids)
+        return [str(i) for i in ids]
     given = [x for g in groups for x in cast(list[str], g.get("param_names", ()))]
     if len(given) != len(ids):
         raise ValueError(
@@ -131,9 +133,9 @@ def _labels(groups: list[Settings], names: Names) -> Sequence[str]:
     return given
 
 
-def _is_flattened(x: Settings) -> bool:
+def _is_flattened(x: object) -> bool:
     """As `torch.distributed.checkpoint` gives it with `flatten_optimizer_state_dict`."""
-    return any(str(key).startswith("param_groups.") for key in x)
+    return isinstance(x, Mapping) and any(str(key).startswith("param_groups.") for key in x)
 
 
 def _nested(flat: Settings) -> _StateDict:
@@ -143,11 +145,10 @@ def _nested(flat: Settings) -> _StateDict:
         name, _, slot = rest.rpartition(".")
         parts[part][name][slot] = value
     groups = [{**x, "params": [name]} for name, x in parts["param_groups"].items()]
-    return cast(_StateDict, {"state": parts["state"], "param_groups": groups})
+    return {"state": dict(parts["state"]), "param_groups": [*groups]}
 
 
-def _flattened(nested: Settings) -> Settings:
-    x = cast(_StateDict, nested)
+def _flattened(x: _StateDict) -> Settings:
     flat = {f"state.{i}.{k}": y for i, slots in x["state"].items() for k, y in slots.items()}
     for group in x["param_groups"]:
         flat |= {f"param_groups.{_ids(group)[0]}.{k}": y for k, y in group.items() if k != "params"}

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._foundations import checks, masks, paths
-from optaxx._foundations.masks import Mask
-from optaxx._foundations.states import AccumulateState, LossScaleState
-from optaxx._foundations.transform import Optimizer, Transformation, as_inner, transformation
-from optaxx._foundations.types import Scalar, T, Tree
+from optaxx._arguments import (
+    check_boolean,
+    check_choice,
+    check_decay_rate,
+    check_integer,
+    check_number,
+)
 from optaxx._precision.loss_scale import dynamic_loss_scale
 from optaxx._precision.master import master_weights
 from optaxx._precision.skipping import skip_nonfinite
@@ -25,8 +27,13 @@ from optaxx._rules.decay import add_decay
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.moments import bias
 from optaxx._rules.radam import rectifier
+from optaxx._state.classes import AccumulateState, LossScaleState
+from optaxx._state.wrapping import Optimizer, Transformation, as_inner, transformation
 from optaxx._structure.accumulation import accumulate
 from optaxx._structure.lookahead import lookahead
+from optaxx._trees import masks, paths
+from optaxx._trees.masks import Mask
+from optaxx._types import Scalar, T, Tree
 from optaxx.recipes._deberta_schedules import multiplier
 
 OPT_TYPES = ("adam", "admax", "adamax")
@@ -94,24 +101,24 @@ def deberta(
         >>> print(optaxx.metrics(tx.init({"kernel": jnp.ones(2, jnp.float16)}))["loss_scale"])
         16384.0
     """
-    total = int(checks.integer("total_steps", total_steps, at_least=-(2**31)))
-    peak = checks.number("learning_rate", learning_rate, at_least=0)
-    b1 = checks.decay_rate("adam_beta1", adam_beta1)
-    b2 = checks.decay_rate("adam_beta2", adam_beta2)
-    eps = checks.number("epsilon", epsilon, at_least=0)
-    decay = max(checks.number("weight_decay", weight_decay), 0)
-    limit = checks.number("max_grad_norm", max_grad_norm, below=None)
-    period = checks.integer("lookahead_k", lookahead_k, at_least=-(2**31))
-    alpha = checks.number("lookahead_alpha", lookahead_alpha, at_least=0, at_most=1)
-    first_scale = checks.number("loss_scale", loss_scale, at_least=2.0**-126, at_most=2.0**126)
-    patience = int(checks.integer("scale_steps", scale_steps, at_least=0))
-    calls = int(checks.integer("accumulation_steps", accumulation_steps, at_least=1))
-    rectify, fp16 = checks.boolean("with_radam", with_radam), checks.boolean("fp16", fp16)
+    total = int(check_integer("total_steps", total_steps, at_least=-(2**31)))
+    peak = check_number("learning_rate", learning_rate, at_least=0)
+    b1 = check_decay_rate("adam_beta1", adam_beta1)
+    b2 = check_decay_rate("adam_beta2", adam_beta2)
+    eps = check_number("epsilon", epsilon, at_least=0)
+    decay = max(check_number("weight_decay", weight_decay), 0)
+    limit = check_number("max_grad_norm", max_grad_norm, below=None)
+    period = check_integer("lookahead_k", lookahead_k, at_least=-(2**31))
+    alpha = check_number("lookahead_alpha", lookahead_alpha, at_least=0, at_most=1)
+    first_scale = check_number("loss_scale", loss_scale, at_least=2.0**-126, at_most=2.0**126)
+    patience = int(check_integer("scale_steps", scale_steps, at_least=0))
+    calls = int(check_integer("accumulation_steps", accumulation_steps, at_least=1))
+    rectify, fp16 = check_boolean("with_radam", with_radam), check_boolean("fp16", fp16)
     share = multiplier(
         lr_schedule,
         total,
-        float(checks.number("warmup_proportion", warmup_proportion)),
-        float(checks.number("lr_schedule_ends", lr_schedule_ends, at_least=0)),
+        float(check_number("warmup_proportion", warmup_proportion)),
+        float(check_number("lr_schedule_ends", lr_schedule_ends, at_least=0)),
     )
 
     def rate(count: ArrayLike) -> Scalar:
@@ -120,7 +127,7 @@ def deberta(
             peak * share(jnp.asarray(count)) * (rectifier(b2, t, 4) / bias(b1, t) if rectify else 1)
         )
 
-    if checks.choice("opt_type", str(opt_type).lower(), OPT_TYPES) == "adam":
+    if check_choice("opt_type", str(opt_type).lower(), OPT_TYPES) == "adam":
         rule = scale_by_adam(b1, b2, eps, bias_correction=False)
     else:
         rule = scale_by_adamax(b1, b2, eps, eps_placement="denominator", bias_correction=False)
@@ -152,9 +159,7 @@ def _saved_as_multisteps(tx: Transformation) -> Transformation:
         return jax.tree.map(lambda x: fn(x) if is_kind(x) else x, state, is_leaf=is_kind)
 
     def saved(x: AccumulateState) -> Tree:
-        return optax.MultiStepsState(
-            *cast(tuple[jax.Array, ...], (x.phase, x.count, x.inner_state, x.mean))
-        )
+        return optax.MultiStepsState._make([x.phase, x.count, x.inner_state, x.mean, ()])
 
     def opened(x: optax.MultiStepsState) -> Tree:
         phase, count = jnp.asarray(x.mini_step), jnp.asarray(x.gradient_step)

@@ -6,9 +6,9 @@ import warnings
 import jax
 import jax.numpy as jnp
 
-from optaxx._foundations import checks
-from optaxx._foundations.types import Schedule
+from optaxx._arguments import check_choice
 from optaxx._rules.schedules import DECAYS
+from optaxx._types import Schedule
 
 NAMES = (
     "warmup_linear",
@@ -22,7 +22,7 @@ NAMES = (
 
 def multiplier(name: str, total: int, proportion: float, ends: float) -> Schedule:
     """The share of the learning rate after `count` updates."""
-    checks.choice("lr_schedule", name, NAMES)
+    check_choice("lr_schedule", name, NAMES)
     if total <= 0:
         return lambda count: 1.0
     if ends and name in ("warmup_cosine", "warmup_constant"):

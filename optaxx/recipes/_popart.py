@@ -5,10 +5,7 @@ from typing import TypedDict, Unpack
 import jax.numpy as jnp
 import optax
 
-from optaxx._foundations import checks
-from optaxx._foundations.states import StaticScaleState
-from optaxx._foundations.transform import Transformation
-from optaxx._foundations.types import Scalar
+from optaxx._arguments import check_choice, check_decay_rate, check_number, check_schedule, is_zero
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.decay import add_decay
@@ -16,6 +13,9 @@ from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.momentum import scale_by_momentum
 from optaxx._rules.stateless import scale
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
+from optaxx._state.classes import StaticScaleState
+from optaxx._state.wrapping import Transformation
+from optaxx._types import Scalar
 
 _MODES = ("SGD", "Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias")
 _COMMON = ("lr", "weight_decay", "loss_scaling")
@@ -72,31 +72,31 @@ def popart(mode: str, **settings: Unpack[_Settings]) -> optax.GradientTransforma
     """
     mode = _any_case("mode", mode, _MODES)
     for key in settings:
-        checks.choice(
+        check_choice(
             f"A setting of mode {mode!r}", key, _COMMON + (_SGD if mode == "SGD" else _ADAM)
         )
-    checks.schedule("lr", rate := settings.get("lr", 0.1))
-    decay = add_decay(checks.number("weight_decay", settings.get("weight_decay", 0), at_least=0))
-    loss_scaling = checks.number("loss_scaling", settings.get("loss_scaling", 1), above=0)
+    check_schedule("lr", rate := settings.get("lr", 0.1))
+    decay = add_decay(check_number("weight_decay", settings.get("weight_decay", 0), at_least=0))
+    loss_scaling = check_number("loss_scaling", settings.get("loss_scaling", 1), above=0)
     rules = _sgd(decay, settings) if mode == "SGD" else _adam(mode, decay, settings)
     return optax.chain(_static_loss_scale(loss_scaling), *rules, scale_by_learning_rate(rate))
 
 
 def _sgd(decay: Transformation, settings: _Settings) -> list[Transformation]:
     momentum, dampening = settings.get("momentum", 0.0), settings.get("dampening", 0.0)
-    factor = checks.number("velocity_scaling", settings.get("velocity_scaling", 1), above=0)
+    factor = check_number("velocity_scaling", settings.get("velocity_scaling", 1), above=0)
     nesterov = settings.get("nesterov", False)
     rule = scale_by_momentum(momentum, nesterov=nesterov, dampening=dampening)
-    if checks.is_zero(momentum):  # No velocity to keep, but dampening still applies.
+    if is_zero(momentum):  # No velocity to keep, but dampening still applies.
         rule = scale(1 - dampening)
     return [decay, scale(factor), rule, scale(1 / factor)]
 
 
 def _adam(mode: str, decay: Transformation, settings: _Settings) -> list[Transformation]:
-    b1 = checks.decay_rate("beta1", settings.get("beta1", 0.9))
-    b2 = checks.decay_rate("beta2", settings.get("beta2", 0.999))
-    eps = checks.number("eps", settings.get("eps", 1e-6), above=0)
-    cap = checks.number(
+    b1 = check_decay_rate("beta1", settings.get("beta1", 0.9))
+    b2 = check_decay_rate("beta2", settings.get("beta2", 0.999))
+    eps = check_number("eps", settings.get("eps", 1e-6), above=0)
+    cap = check_number(
         "max_weight_norm", settings.get("max_weight_norm", 10), at_least=0, below=None
     )
     weight_decay_mode = settings.get("weight_decay_mode", "Decay")
@@ -106,14 +106,14 @@ def _adam(mode: str, decay: Transformation, settings: _Settings) -> list[Transfo
         rule = scale_by_adam(b1, b2, eps, bias_correction="NoBias" not in mode)
     how = _any_case("weight_decay_mode", weight_decay_mode, ("Decay", "L2Regularization"))
     rules = [rule, decay] if how == "Decay" else [decay, rule]
-    if "Lamb" in mode and not checks.is_zero(cap):
+    if "Lamb" in mode and not is_zero(cap):
         rules.append(scale_by_trust_ratio(max_weight_norm=cap))
     return rules
 
 
 def _static_loss_scale(loss_scaling: Scalar) -> optax.GradientTransformationExtraArgs:
     """Unscales, and keeps the scale where `scale_loss` finds it."""
-    if checks.is_zero(loss_scaling - 1):
+    if is_zero(loss_scaling - 1):
         return scale(1.0)
     return optax.GradientTransformationExtraArgs(
         lambda params: StaticScaleState(jnp.array(loss_scaling, jnp.float32)),
@@ -123,4 +123,4 @@ def _static_loss_scale(loss_scaling: Scalar) -> optax.GradientTransformationExtr
 
 def _any_case(name: str, value: object, choices: tuple[str, ...]) -> str:
     spelt = {choice.lower(): choice for choice in choices}
-    return checks.choice(name, spelt.get(str(value).lower(), value), choices)
+    return check_choice(name, spelt.get(str(value).lower(), value), choices)

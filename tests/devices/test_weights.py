@@ -40,9 +40,10 @@ def assert_same_shardings(actual, expected):
 @pytest.mark.slow
 def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
     tx, grads = TABLE[name].make(0.1), sparse_gradients(3)
-    expected, _ = ox.catch_up(*h.run(tx, h.tree(), grads))
+    whole = h.tree(0, TABLE[name].dtype)
+    expected, _ = ox.catch_up(*h.run(tx, whole, grads))
     with jax.set_mesh(mesh):
-        params = place(h.tree(), mesh)
+        params = place(whole, mesh)
         start = tx.init(params)
         end, state = h.run(tx, params, [place(g, mesh) for g in grads], start)
         h.assert_close(jax.jit(ox.catch_up)(end, state)[0], expected)

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optaxx as ox
-from optaxx._foundations.paths import named
+from optaxx._trees.paths import named
 from optaxx.recipes import deberta
 from tests import helpers as h
 from tests import models

@@ -9,13 +9,13 @@ import optax
 import pytest
 
 import optaxx as ox
-from optaxx._foundations import notes, traits
 from optaxx._rules import moments
 from optaxx._rules.elementwise import elementwise
+from optaxx._state import base, traits
 from tests import helpers as h
 
 
-@notes.state
+@base.state
 class LionState(NamedTuple):
     count: jax.Array
     mu: object

@@ -65,14 +65,14 @@ def test_equals_the_plain_form_with_its_gradients(name):
         return lambda p: jnp.sin(FORMS[name](f, p["table"], p["weights"])).sum()
 
     params = {"table": TABLE, "weights": jnp.asarray(WEIGHTS)}
-    expected = jax.value_and_grad(loss(plain))(params)
+    expected = jax.jit(jax.value_and_grad(loss(plain)))(params)
     ours = loss(ox.embedding_bag)
     h.assert_close(jax.jit(jax.value_and_grad(ours))(params), expected, atol=1e-5)
     value, grads = jax.jit(ox.sparse_value_and_grad(ours, "table"))(params)
     h.assert_close((value, h.densify(grads)), expected, atol=1e-5)
     g = grads["table"]
-    h.assert_close(ox.IndexedSlices(g.indices, g.values, g.shape).to_dense(), g.to_dense())
-    h.assert_close(jax.jit(lambda g: g.coalesce().to_dense())(g), g.to_dense())
+    others = jax.jit(lambda g: [ox.IndexedSlices(g.indices, g.values, g.shape), g.coalesce()])(g)
+    h.assert_close(h.densify(others), [h.densify(g)] * 2)
 
 
 def test_padding_touches_no_row_and_hides_nans():

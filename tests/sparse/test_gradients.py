@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optaxx as ox
-from optaxx._foundations.paths import named
+from optaxx._trees.paths import named
 from tests import helpers as h
 from tests import models
 
@@ -149,9 +149,11 @@ IDS = jnp.array([1, 5, 1, 0, -2])
 @pytest.mark.parametrize("make", models.MODELS)
 def test_stock_layers(make):
     model = make()
-    _, grads = ox.sparse_value_and_grad(model_loss(model), "embed")(model.params, IDS)
+    _, grads = jax.jit(ox.sparse_value_and_grad(model_loss(model), "embed"))(model.params, IDS)
     assert named(grads)[model.table].indices.size == IDS.size
-    h.assert_close(h.densify(grads), jax.grad(model_loss(model))(model.params, IDS), atol=1e-5)
+    h.assert_close(
+        h.densify(grads), jax.jit(jax.grad(model_loss(model)))(model.params, IDS), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("make", [models.linen, models.flax_nnx])

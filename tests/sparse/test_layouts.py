@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import optaxx as ox
-from optaxx._foundations.paths import named
+from optaxx._trees.paths import named
 from tests import helpers as h
 from tests import models
 
@@ -51,15 +51,14 @@ def test_a_tpus_forms_give_the_same_result(tx, monkeypatch):
         return platforms.get("tpu", default)(*args)
 
     def run():
-        jax.clear_caches()
         look_up = jax.jit(ox.sparse_value_and_grad(lambda t: jnp.nansum(t.take(IDS, 0) ** 2), True))
         return train(tx, models.linen()), look_up(h.tree()["table"])[0]
 
     expected = run()
-    with monkeypatch.context() as patch:
+    # A new context, so that no trace is shared with the other tests.
+    with monkeypatch.context() as patch, jax.make_user_context()("as on a TPU"):
         patch.setattr(jax.lax, "platform_dependent", as_on_a_tpu)
         got = run()
-    jax.clear_caches()
     h.assert_close(got, expected)
 
 

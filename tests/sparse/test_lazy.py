@@ -34,7 +34,7 @@ def test_touched_rows_take_the_dense_step_and_idle_rows_stand_still(name, axis):
         dense = dense_step(*before, h.densify(g))
         params, state = lazy_step(params, state, g)
         idle = ~np.isin(np.arange(h.SHAPES["table"][axis]), g["table"].indices)
-        trees = before, dense, (params, state.inner_state)
+        trees = jax.device_get((before, dense, (params, state.inner_state)))
         for old, expected, new in zip(*map(jax.tree.leaves, trees), strict=True):
             if new.shape == h.SHAPES["table"]:
                 assert (
@@ -140,7 +140,9 @@ def test_half_precision_stock_state_that_was_saved_still_resumes():
 def test_a_rule_under_cond_leaks_no_tracer():
     params, grads = h.tree(), h.sparse_gradients(2)
     with jax.checking_leaks():
-        end, _ = h.run(ox.lazy(optax.apply_if_finite(ox.adam(), 3)), params, grads)
+        end, _ = h.run(
+            ox.skip_nonfinite(ox.lazy(optax.apply_if_finite(ox.adam(), 3))), params, grads
+        )
     h.assert_close(end, h.run(ox.lazy(ox.adam()), params, grads)[0])
 
 

@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import optaxx as ox
-from optaxx._foundations.paths import named
+from optaxx._trees.paths import named
 from tests import helpers as h
 from tests import models
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optaxx as ox
-from optaxx._foundations.paths import named
+from optaxx._trees.paths import named
 from tests import helpers as h
 
 

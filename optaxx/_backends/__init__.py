@@ -1,0 +1,1 @@
+"""What each compiler and each kind of mesh needs."""

@@ -1,0 +1,122 @@
+"""Forms that XLA's CPU back end runs without model-sized temporaries.
+
+It maps large temporaries afresh on every call, which costs more than the arithmetic.
+Every other target gets the plain form: see `on_one_cpu`.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from optaxx._dtypes import abs_square, widen
+from optaxx._types import T
+
+A = TypeVar("A")
+
+# 32 terms is the most that LLVM unrolls, and 8 floats fill a vector register.
+_TERMS, _LANES = 32, 8
+_WRITES_BFLOAT16_ROWS = (0, 11, 2)
+SMALL = 4096
+"""A leaf with fewer entries is not worth a trick."""
+
+
+def is_lone_device() -> bool:
+    """Whether JAX has one CPU device and no other. With more, a leaf may be sharded."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
+def is_lone(operand: object) -> bool:
+    """Whether `operand` is being traced for a lone CPU. Nothing is fused outside `jit`."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operand))
+    return traced and is_lone_device()
+
+
+def on_one_cpu(tuned: Callable[[A], T], plain: Callable[[A], T], operand: A) -> T:
+    """Calls `tuned` when compiling for a lone CPU device, and `plain` otherwise."""
+    if not is_lone(operand):
+        return plain(operand)
+    return jax.lax.platform_dependent(operand, cpu=tuned, default=plain)
+
+
+def fused_sum(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`fn(x).sum()` for an element-wise `fn`, without storing `fn(x)`.
+
+    XLA hands a plain sum to a library, whose operand it first writes out. A reduction with
+    two operands stays in one loop with `fn`; the second is here for that alone.
+    """
+    # Without the barrier, XLA applies `fn` in the shape of `x`, and divides to find each index.
+    flat = jax.lax.optimization_barrier(x.ravel())
+    whole = flat.size - flat.size % (_TERMS * _LANES)
+    blocks = fn(flat[:whole].reshape(-1, _TERMS, _LANES))
+    sums, nonzero = jax.lax.reduce(
+        (blocks, blocks != 0),
+        (blocks.dtype.type(0), np.False_),
+        lambda a, b: (a[0] + b[0], a[1] | b[1]),
+        (1,),
+    )
+    total = jnp.where(nonzero, sums, 0).sum()
+    return total + fn(flat[whole:]).sum() if whole < flat.size else total
+
+
+def fused_max(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`x.max(axes)` of int32 values that are not negative, without storing `x`. See `fused_sum`."""
+    starts = np.int32(0), np.False_
+    largest, nonzero = jax.lax.reduce(
+        (x, x != 0), starts, lambda a, b: (jnp.maximum(a[0], b[0]), a[1] | b[1]), axes
+    )
+    return jnp.where(nonzero, largest, 0)
+
+
+@jax.custom_jvp
+def half_sum_of_squares(x: jax.Array) -> jax.Array:
+    """The squared norm of a half-precision leaf in float32, without storing a wide copy.
+
+    XLA's library widens and squares bfloat16 as it sums, unless the update shares the
+    widened leaf, which the barrier prevents. It cannot do so for float16.
+    """
+
+    def square(x: jax.Array) -> jax.Array:
+        return abs_square(widen(x))
+
+    if x.dtype == jnp.bfloat16:
+        return square(jax.lax.optimization_barrier(x)).sum()
+    return fused_sum(square, x)
+
+
+half_sum_of_squares.defjvps(lambda dx, _, x: 2 * (widen(x) * widen(dx)).sum())
+
+
+def after(norm: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `x`, computed only once `norm` is, so that the two can share a buffer.
+
+    A norm is never negative, so this divides by 1. XLA would move a cheaper operation
+    into the consumers of `x`, and compute `x` itself ahead of time.
+    """
+    return x / jnp.where(norm < 0, x, 1)
+
+
+def warn_if_converted(table: jax.Array, ids: jax.Array) -> None:
+    """Warns, once, if writing these rows will make XLA convert the whole table.
+
+    Neither a view of the table as integers nor a loop over the rows avoids that.
+    """
+    affected = jax.__version_info__ < _WRITES_BFLOAT16_ROWS and jax.default_backend() == "cpu"
+    matters = table.size >= 2**20 and len(table) > 4 * ids.size
+    if affected and matters and table.dtype == jnp.bfloat16:
+        _warn_once()
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        f"On the CPU, JAX {jax.__version__} converts a whole bfloat16 array to write some of its "
+        "rows. The result is right, but each sparse step reads and writes the whole table. Use "
+        "float32 or float16 for the table and its state, or JAX 0.11.2 or later.",
+        stacklevel=2,
+    )

@@ -1,0 +1,126 @@
+"""What an array's type says about a mesh: its explicit axes, and in `shard_map` its manual ones."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from optaxx._types import T, Tree
+
+Axes: TypeAlias = tuple[Hashable, ...]
+Spec: TypeAlias = Sequence[Axes]
+"""The explicit axes that split each dimension of an array."""
+
+_REPLICATED = contextvars.ContextVar("replicated", default=False)
+
+
+def mesh_of(*arrays: jax.Array) -> AbstractMesh:
+    """The mesh in context, or else that of the first array that has one."""
+    found = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return next((mesh for mesh in found if not mesh.empty), found[0])
+
+
+def spec_of(x: jax.Array) -> Spec:
+    return [_as_axes(entry) for entry in jax.typeof(x).sharding.spec]
+
+
+def read(spec: PartitionSpec, ndim: int) -> Spec:
+    """One of JAX's specs, with an entry for every dimension."""
+    return [*map(_as_axes, spec), *[()] * (ndim - len(spec))]
+
+
+def axes_of(x: jax.Array) -> Axes:
+    """All the explicit axes that split an array."""
+    return sum(spec_of(x), ())
+
+
+def size(mesh: AbstractMesh, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def inserted(rest: Spec, dim: int, new: Spec) -> Spec:
+    """`rest` with the dimensions `new` put in at `dim`. An axis that both have stays with those."""
+    taken = sum(new, ())
+    rest = [tuple(axis for axis in axes if axis not in taken) for axes in rest]
+    return [*rest[:dim], *new, *rest[dim:]]
+
+
+def replaced(spec: Spec, dim: int, new: Spec) -> Spec:
+    """Like `inserted`, in place of the dimension `dim`."""
+    return inserted([*spec[:dim], *spec[dim + 1 :]], dim, new)
+
+
+def partition(spec: Spec) -> PartitionSpec:
+    return PartitionSpec(*(axes or None for axes in spec))
+
+
+def out_sharding(spec: Spec, *operands: jax.Array) -> NamedSharding | None:
+    """For an operation that needs one as soon as any of its operands has an explicit axis."""
+    explicit = [x for x in operands if axes_of(x)]
+    return NamedSharding(mesh_of(*explicit), partition(spec)) if explicit else None
+
+
+def reshard(x: jax.Array, spec: Spec, mesh: AbstractMesh) -> jax.Array:
+    return jax.reshard(x, NamedSharding(mesh, partition(spec))) if mesh.explicit_axes else x
+
+
+def full_like(x: jax.Array, value: int) -> jax.Array:
+    """`jnp.full_like`, whose result may lose its explicit axes when no mesh is in context."""
+    return reshard(jnp.full_like(x, value), spec_of(x), mesh_of(x))
+
+
+def replicate(x: jax.Array) -> jax.Array:
+    """`x` with no explicit axis in its type."""
+    return reshard(x, (), mesh_of(x))
+
+
+def on_shards(fn: Callable[..., T], out_specs: Tree, *arrays: jax.Array) -> T:
+    """`fn` of each device's part of the arrays, if any of them has an explicit axis."""
+    if not any(map(axes_of, arrays)):
+        return fn(*arrays)
+    mesh, in_specs = mesh_of(*arrays), tuple(partition(spec_of(x)) for x in arrays)
+    names = set(mesh.explicit_axes)
+    mapped = jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=names)
+    return jax.jit(mapped)(*arrays)
+
+
+def tracks_variance() -> bool:
+    """Whether types say which manual axes an array varies on, as with `check_vma=True`."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return not manual or bool(varying(jax.lax.axis_index(manual[0])))
+
+
+def varying(x: jax.Array) -> frozenset[Hashable]:
+    """The manual axes on which the type of `x` says that it varies."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def shard_axes(x: jax.Array) -> Axes:
+    """The manual axes across which a leaf is split. Raises if that cannot be known."""
+    if not (tracks_variance() or _REPLICATED.get()):
+        raise ValueError(
+            "Inside pmap or shard_map(check_vma=False), a sharded leaf looks like a replicated "
+            "one, so a sum over it cannot be taken. If every device has the same weights and "
+            "gradients, wrap the optimizer in optaxx.replicated. Otherwise use shard_map with "
+            "check_vma=True, or update outside it."
+        )
+    return tuple(a for a in jax.sharding.get_abstract_mesh().manual_axes if a in varying(x))
+
+
+@contextlib.contextmanager
+def all_replicated() -> Iterator[None]:
+    """In this block, `shard_axes` takes a leaf to be replicated unless its type says otherwise."""
+    token = _REPLICATED.set(True)
+    try:
+        yield
+    finally:
+        _REPLICATED.reset(token)
+
+
+def _as_axes(entry: object) -> Axes:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)

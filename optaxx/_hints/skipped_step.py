@@ -1,0 +1,80 @@
+"""Telling the rules that a step is skipped, so that they keep their old state as they write.
+
+A guard could select between the old and the new state after the whole update. But XLA would then
+keep both, and copy every table. So our rules select as they write, and say which fields they have
+handled. The guard selects the rest, which includes all of stock optax's state:
+
+    with Skip(flag).told_to(state) as undo:         # In the guard.
+        updates, new_state = inner.update(grads, state)
+    new_state = undo(new_state)
+
+    skip = Skip.of(state)                           # In a rule.
+    return skip.handled(State(count + 1, skip.keep(new_mu, state.mu)), "mu")
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+
+from optaxx._hints.carrier import Hint
+from optaxx._state import search
+from optaxx._state.base import is_ours
+from optaxx._tables.sharded_rows import Rows
+from optaxx._types import Scalar, T, Tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skip:
+    """Whether this step is skipped. `flag` is `None` where no guard has said."""
+
+    flag: jax.Array | None = None
+    _state: Tree = None  # The state that this was told to.
+    # The arrays that need no undoing, by `id`, each with the old array that it falls back to.
+    _handled: dict[int, tuple[object, object]] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def of(state: Tree) -> "Skip":
+        """What a guard around has said to the transformation that has this state."""
+        return SKIPS.get(state) or Skip()
+
+    def keep(self, new: jax.Array, old: Scalar) -> jax.Array:
+        """`new`, or `old` if the step is skipped."""
+        return new if self.flag is None or new is old else jnp.where(self.flag, old, new)
+
+    def put(self, table: jax.Array, at: Rows, values: jax.Array) -> jax.Array:
+        """`at.put`, unless the step is skipped. To `keep` a whole table would copy it."""
+        return at.unless(self.flag).put(table, values)
+
+    def handled(self, new_state: T, *fields: str) -> T:
+        """Answers that these fields were written with `keep` or `put`, and need no undoing."""
+        if self.flag is not None:
+            new, old = ([getattr(x, k) for k in fields] for x in (new_state, self._state))
+            pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+            self._handled.update({id(pair[0]): pair for pair in pairs})
+        return new_state
+
+    @contextlib.contextmanager
+    def told_to(self, state: T) -> Iterator[Callable[[Tree], T]]:
+        """Tells each state of ours in `state`. Gives the function that undoes what they do not."""
+        asked = Skip(self.flag)
+        ours = [] if self.flag is None else [x for x, _ in search.walk(state) if is_ours(x)]
+        with SKIPS.holding((x, dataclasses.replace(asked, _state=x)) for x in ours):
+            yield lambda new_state: asked.undo(new_state, state)
+
+    def undo(self, new_state: Tree, old_state: T) -> T:
+        """`new_state`, or `old_state` if the step is skipped."""
+
+        def select(new: jax.Array, old: jax.Array) -> jax.Array:
+            _, fallback = self._handled.get(id(new), (None, None))
+            if self.flag is None or new is old or fallback is old:
+                return new
+            old, new = jnp.asarray(old), jnp.asarray(new)
+            return self.keep(new if new.dtype == old.dtype else new.astype(old.dtype), old)
+
+        return jax.tree.map(select, new_state, old_state)
+
+
+SKIPS = Hint[Skip]("whether the step is skipped", answered=True)

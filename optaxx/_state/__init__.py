@@ -1,0 +1,1 @@
+"""The state classes, and what is known about any optimizer from its state."""

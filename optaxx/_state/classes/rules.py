@@ -1,0 +1,111 @@
+"""The states of the rules, and of the links around them in a chain."""
+
+from typing import Generic, NamedTuple
+
+import jax
+
+from optaxx._state import traits
+from optaxx._state.base import PICKLED_AS, state
+from optaxx._state.traits import Does, Traits
+from optaxx._types import ByPath, T, Tree
+
+
+class Quantized(NamedTuple, Generic[T]):
+    """What takes the place of a moment under `state_dtype=int8`. See `int8`.
+
+    In a state, both are trees like the parameters. A leaf that is kept as floats has no scales.
+    """
+
+    codes: T
+    scales: T  # Shaped as the first axes of the codes are.
+
+
+Quantized.__module__ = PICKLED_AS
+
+
+@state
+class AdamState(NamedTuple):
+    count: jax.Array
+    mu: Tree
+    nu: Tree  # Negative for `new_weights`, as in RAdam and deferred Adam.
+    betas: jax.Array  # (b1, b2), which an export needs for Paddle's powers.
+
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "adam")
+
+
+@state
+class AdamaxState(NamedTuple):
+    count: jax.Array
+    mu: Tree
+    nu: Tree  # The infinity norm.
+    betas: jax.Array
+
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "adamax")
+
+
+@state
+class RAdamState(NamedTuple):
+    count: jax.Array
+    mu: Tree
+    nu: Tree
+    betas: jax.Array
+
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "radam")
+
+
+@state
+class MomentumState(NamedTuple):
+    count: jax.Array
+    trace: Tree
+
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "momentum")
+
+
+@state
+class AdagradState(NamedTuple):
+    count: jax.Array
+    sum_of_squares: Tree  # If it is row-wise, a matrix has one number a row.
+
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "adagrad")
+
+
+@state
+class TrustRatioState(NamedTuple):
+    trust_ratios: ByPath  # Of the last step.
+
+    def traits(self) -> Traits:
+        return Traits(Does.READS_ALL_ROWS | Does.CHANGES_UPDATES)
+
+
+@state
+class LearningRateState(NamedTuple):
+    count: jax.Array
+    last_rate: jax.Array  # Before the first step, the rate that it will use.
+
+    def traits(self) -> Traits:
+        return Traits(
+            Does.CHANGES_UPDATES,
+            metrics=lambda: {"step": self.count, "learning_rate": self.last_rate},
+            steps=("count",),
+        )
+
+
+@state
+class ClipState(NamedTuple):
+    grad_norm: jax.Array  # Before clipping.
+
+    def traits(self) -> Traits:
+        return Traits(metrics=lambda: {"grad_norm": self.grad_norm})
+
+
+@state
+class DecayState(NamedTuple):
+    count: jax.Array  # Only a decay with a schedule has this state.
+
+    def traits(self) -> Traits:
+        return Traits(Does.CHANGES_UPDATES, steps=("count",))

@@ -1,0 +1,90 @@
+"""What a state says about its transformation.
+
+An optax transformation is two closures, which nothing can look into. But its state mirrors the
+chain, so `metrics`, the order checks and `interop` learn what they need from the states. Each of
+ours has a `traits` method, and `optax_traits` has a table for optax's.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+import jax
+
+
+class Does(enum.Flag):
+    """What a transformation does that can matter to its neighbours."""
+
+    NOTHING = 0
+    UNKNOWN = enum.auto()
+    """We know nothing about it."""
+    KEEPS_GRADIENTS = enum.auto()
+    """It sums or averages gradients, so one NaN stays in it for good."""
+    CHANGES_UPDATES = enum.auto()
+    """It is known to change the updates that it is given, or that its inner one gives."""
+    COVERS_SOME = enum.auto()
+    """Its inner transformation gets only some of the parameters."""
+    GATES = enum.auto()
+    """It runs its inner transformation, or keeps that one's state, only on some steps."""
+    SKIPS = enum.auto()
+    """It is a check of ours that skips steps, and says so in its field `skipped`."""
+    CHECKS_OVERFLOW = enum.auto()
+    """It is an overflow check, whose own neighbours are checked too."""
+    ADAPTS_SCALE = enum.auto()
+    """It changes the loss scale when it sees an overflow."""
+    PERIODIC = enum.auto()
+    """It acts on every row once in a while."""
+    DEFERS = enum.auto()
+    """It leaves rows out of date."""
+    AVERAGES = enum.auto()
+    """It takes the rows that its inner transformation does not move to stand still."""
+    READS_ALL_ROWS = enum.auto()
+    """Each row's step depends on the weights of the other rows."""
+    NEEDS_WHOLE_TABLE = enum.auto()
+    """Its state means nothing when some rows are cut out of it."""
+    ROUNDS_SLOTS = enum.auto()
+    """It is a rule of the element-wise driver, which rounds any narrow state at random."""
+
+
+class Ban(NamedTuple):
+    """An arrangement that would give a wrong result."""
+
+    where: Literal["inside", "around", "before", "after"]
+    what: Does | None  # `None` bans any transformation there.
+    message: str  # `{}` stands for the name of the other state.
+    unless_around: Does = Does.NOTHING
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """All that other modules may assume about a state.
+
+    Attributes:
+        does: What its transformation does.
+        bans: What may not be near it.
+        bans_in_use: More of those, which matter only to the function that reads this state,
+            such as `catch_up`.
+        metrics: Computes its entries of `optaxx.metrics`.
+        steps: The fields that hold a number of steps applied, which an import sets.
+        moments: The rule whose moments it holds, by the name that other frameworks know.
+        keeps: What else it holds that later steps depend on, in words for a warning.
+    """
+
+    does: Does = Does.NOTHING
+    bans: tuple[Ban, ...] = ()
+    bans_in_use: tuple[Ban, ...] = ()
+    metrics: Callable[[], Mapping[str, jax.Array]] = dict
+    steps: tuple[str, ...] = ()
+    moments: str | None = None
+    keeps: str | None = None
+
+
+def of_rule(count: jax.Array, moments: str | None = None) -> Traits:
+    """The traits of a rule that is built by `elementwise`."""
+    return Traits(
+        Does.KEEPS_GRADIENTS | Does.ROUNDS_SLOTS,
+        metrics=lambda: {"step": count},
+        steps=("count",),
+        moments=moments,
+    )

@@ -1,0 +1,54 @@
+"""Between our typed functions and optax's untyped pair of them."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeAlias, TypeVar, cast
+
+import optax
+
+from optaxx._trees import flax_boxes
+from optaxx._types import Tree
+
+S = TypeVar("S")
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
+
+
+class Update(Protocol[S]):
+    def __call__(
+        self, updates: Tree, state: S, params: Tree = None, **extra: object
+    ) -> tuple[Tree, S]: ...
+
+
+class Inner(Protocol):
+    """The transformation inside a wrapper."""
+
+    def init(self, params: Tree, /) -> Tree: ...
+
+    def update(
+        self, updates: Tree, state: Tree, params: Tree = None, /, **extra: object
+    ) -> tuple[Tree, Tree]: ...
+
+
+def transformation(init: Callable[[Tree], S], update: Update[S]) -> Transformation:
+    """Pairs the two functions, which must agree on the type of the state."""
+    return Transformation(
+        cast(optax.TransformInitFn, lambda params: init(flax_boxes.read_mutable(params))),
+        cast(optax.TransformUpdateExtraArgsFn, update),
+    )
+
+
+def as_transformation(name: str, value: Optimizer) -> Transformation:
+    """Checks an argument that should be a transformation, and makes it take keywords."""
+    if isinstance(value, optax.MultiSteps):  # It forwards keywords, but does not say so.
+        return Transformation._make(value.gradient_transformation())
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(
+            f"{name} must be a gradient transformation, such as adam(1e-3), got {value!r}."
+        )
+    return optax.with_extra_args_support(value)
+
+
+def as_inner(name: str, value: Optimizer) -> Inner:
+    """Like `as_transformation`, typed to take any tree. Optax's types take only arrays."""
+    return cast(Inner, as_transformation(name, value))

@@ -1,0 +1,1 @@
+"""Narrow formats for state and weights, and the noise that rounds them."""

@@ -1,0 +1,138 @@
+"""Half-precision weights that lose no small step.
+
+Beside each weight, a state may keep an `extra`: a float32 copy, or one byte that counts 256ths of
+the weight's last digit. With neither, the weight is rounded stochastically.
+"""
+
+import zlib
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optaxx._dtypes import is_float, is_half, wide_dtype, widen
+from optaxx._state import search
+from optaxx._state.classes import MasterState, RoundingState
+from optaxx._storage.rounding_noise import NEAREST, CountAndRows, RowIds, Seed
+from optaxx._trees import paths
+from optaxx._types import T, Tree
+
+
+class Weight(NamedTuple):
+    """A weight, and what is kept beside it."""
+
+    value: jax.Array
+    extra: jax.Array | None
+
+    def precise(self) -> jax.Array:
+        """The weight with all its digits. If it was changed from outside, that change wins."""
+        value, extra = self
+        if extra is None or not is_half(value):
+            return widen(value)
+        if extra.dtype == jnp.int8:
+            wide, share = widen(value), extra.astype(jnp.float32) / 256
+            # Just below a power of two, the last digit is worth half as much.
+            near = wide + share * _last_digit(wide, value.dtype)
+            return wide + share * _last_digit(near, value.dtype)
+        # As bits: XLA may compare half floats in float32, and drop the rounding as redundant.
+        bits = jnp.dtype(f"uint{8 * value.dtype.itemsize}")
+        same = extra.astype(value.dtype).view(bits) == value.view(bits)
+        return jnp.where(same, extra, widen(value))
+
+    def moved_to(self, target: jax.Array, seed: Seed | None) -> "Weight":
+        """The next weight, still widened, and its extra. With no seed it rounds to nearest."""
+        value, extra = self
+        if extra is not None and extra.dtype != jnp.int8:
+            return Weight(target, target.astype(extra.dtype))
+        if not is_half(value) or (extra is None and seed is None):
+            return Weight(target, extra)
+        target, noise = target.astype(jnp.float32), seed.bits(value.shape) if seed else NEAREST
+        digit = _last_digit(target, value.dtype)
+        fine = (target * (_reciprocal(digit) * 2**16)).astype(jnp.int32)  # In 65,536ths of that.
+        if extra is None:
+            digits = (fine + (noise >> 16).astype(jnp.int32)) >> 16
+        else:
+            parts = (fine + (noise >> 24).astype(jnp.int32)) >> 8
+            extra = parts.astype(jnp.int8)
+            digits = (parts - extra) >> 8
+        return Weight(_as_if(digits.astype(jnp.float32) * digit, target), extra)
+
+
+def wide_copy(weight: jax.Array) -> jax.Array:
+    """A real copy: `astype` may return the same buffer, which could not be donated."""
+    return jnp.array(weight, wide_dtype(weight), copy=True)
+
+
+def nearest(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x` rounded as `weight` is, and widened again. XLA may drop such a pair of casts."""
+    if not is_half(weight):
+        return x
+    digit = _last_digit(x := x.astype(jnp.float32), weight.dtype)
+    return _as_if(jnp.round(x * _reciprocal(digit)) * digit, x)
+
+
+def seed(state: Tree, name: str, rows: RowIds | None = None) -> Seed | None:
+    """The noise for a weight's rounding, if its state asks for any."""
+    if not isinstance(state, RoundingState):
+        return None
+    count, blocks = CountAndRows.of(state.count)
+    return Seed(count, zlib.crc32(name.encode()), rows or blocks.get(name))
+
+
+def keepers(opt_state: Tree) -> dict[str, MasterState | RoundingState]:
+    """By path, the outermost state that looks after each weight's precision."""
+    found = {}
+    for state, _ in reversed(search.find(opt_state, (MasterState, RoundingState))):
+        for path, extra in paths.flatten(extras_in(state)):
+            if extra is not None or isinstance(state, RoundingState):
+                found[paths.dotted(path)] = state
+    return found
+
+
+def extras_in(state: MasterState | RoundingState) -> Tree:
+    return state.master if isinstance(state, MasterState) else state.correction
+
+
+def extras(opt_state: Tree) -> dict[str, jax.Array]:
+    """The extra of each weight that has one, by path."""
+    found = search.find(opt_state, (MasterState, RoundingState))
+    return {k: x for state, _ in found for k, x in paths.named(extras_in(state)).items()}
+
+
+def weights(params: Tree, opt_state: Tree) -> dict[str, Weight]:
+    """Each trained weight with its extra, by path."""
+    values, kept = paths.named(params), extras(opt_state)
+    paths.require_owners(kept, values)
+    return {k: Weight(x, kept.get(k)) for k, x in values.items() if is_float(x)}
+
+
+def with_extras(opt_state: T, new: dict[str, jax.Array]) -> T:
+    """Undoes `extras`."""
+    opt_state = search.rewrite(
+        opt_state, MasterState, lambda x: x._replace(master=paths.updated(x.master, new))
+    )
+    return search.rewrite(
+        opt_state, RoundingState, lambda x: x._replace(correction=paths.updated(x.correction, new))
+    )
+
+
+def _last_digit(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The gap between the values of `dtype` near `x`. It is finite, and far above underflow."""
+    info = jnp.finfo(dtype)
+    power = (jax.lax.stop_gradient(x).view(jnp.uint32) & np.uint32(0x7F800000)).view(jnp.float32)
+    return power.clip(max(float(info.tiny), 2.0**-100), 2.0**127) * float(info.eps)
+
+
+def _reciprocal(power: jax.Array) -> jax.Array:
+    """Of a power of two. An accelerator's division need not be exact."""
+    return (np.uint32(0x7F000000) - power.view(jnp.uint32)).view(jnp.float32)
+
+
+@jax.custom_jvp
+def _as_if(rounded: jax.Array, exact: jax.Array) -> jax.Array:
+    """`rounded`, with the derivative of `exact`, which it equals on average."""
+    return jnp.where(jnp.isfinite(exact), rounded, exact)
+
+
+_as_if.defjvps(None, lambda dx, *_: dx)

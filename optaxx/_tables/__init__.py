@@ -1,0 +1,1 @@
+"""The rows of a table: reading, writing, merging and routing them."""

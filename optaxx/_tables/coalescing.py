@@ -1,0 +1,47 @@
+"""Summing the slices that have the same id."""
+
+from typing import overload
+
+from optaxx._backends import meshes
+from optaxx._dtypes import is_half, widen
+from optaxx._tables import routing
+from optaxx._tables.bags import Bags
+from optaxx._tables.indexed_slices import (
+    IndexedSlices,
+    Leaf,
+    _Merged,
+    flattened,
+    from_bags,
+    is_sparse,
+    map_values,
+    with_values,
+)
+
+
+@overload
+def coalesced(x: IndexedSlices) -> IndexedSlices: ...
+@overload
+def coalesced(x: Leaf) -> Leaf: ...
+def coalesced(x: Leaf) -> Leaf:
+    """A sparse leaf widened and with its duplicates merged, in any order; a dense one as it is."""
+    if not is_sparse(x):
+        return x
+    if x._is_merged():
+        return map_values(widen, x) if is_half(x) else x
+    axes, mesh = meshes.axes_of(x._keys), meshes.mesh_of(x._keys)
+    if meshes.size(mesh, axes) > 1 and x._keys.size:  # No device needs to see all the ids.
+        return from_answers(routing.merge(*flattened(x, axes, mesh), x.shape[x.axis]), x)
+    return in_order(x)
+
+
+def in_order(x: IndexedSlices) -> IndexedSlices:
+    """Like `coalesced`, with the ids on every device, and as `gather_scatter.put` wants them."""
+    return x._in_order()
+
+
+def from_answers(answers: routing.Answers, asked: IndexedSlices) -> IndexedSlices:
+    """Slices from what the owners of the rows of `asked` have answered."""
+    out = from_bags(Bags(answers.ids[:, None], answers.values), asked.shape, asked.axis)
+    # With automatic axes there is one sender, whose ids keep their order.
+    out._merged = _Merged(answers.ids.shape, in_order=not meshes.axes_of(answers.ids))
+    return with_values(out, out.values)

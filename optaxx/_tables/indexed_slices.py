@@ -1,0 +1,351 @@
+"""The sparse gradient of a table."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar, cast, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh
+from jax.typing import ArrayLike
+
+from optaxx._backends import cpu, meshes
+from optaxx._backends.meshes import Axes
+from optaxx._dtypes import is_float, is_half, like, widen
+from optaxx._tables import gather_scatter, routing
+from optaxx._tables.bags import Bags
+from optaxx._tables.sharded_rows import Rows, Split
+from optaxx._types import Scalar
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+
+class _Merged(NamedTuple):
+    """When the ids were last made unique. Stacking or splitting them changes their shape."""
+
+    shape: tuple[int, ...]
+    in_order: bool  # Whether they are also as `gather_scatter.put` wants them.
+
+
+_Static = tuple[tuple[int, ...], int, _Merged | None, int]
+_Children = tuple[jax.Array, jax.Array, jax.Array | None]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class IndexedSlices:
+    """An array that is zero outside some rows (or columns), stored as those alone.
+
+    It stands for `zeros(shape).at[indices].add(values)`: duplicates are summed, and
+    ids that are negative or too large are dropped. It is a pytree, and supports
+    `array + it`, `it + it`, and `*` and `/` by a scalar. Slices stacked by `scan` or
+    `vmap` stand for their sum.
+
+    The ids are stored under an opaque dtype. A stock optax transformation, which would
+    scale them along with the values, therefore raises; wrap it in `lazy`.
+
+    Args:
+        indices: Integer ids, of any shape.
+        values: One slice for each id, shaped as `jnp.take(table, indices, axis)` is, or
+            as it would be for flattened ids.
+        shape: The shape of the table.
+        axis: 0 if the ids name rows, 1 if they name columns.
+
+    Raises:
+        TypeError: If `indices` are not integers or `values` are not floats.
+        ValueError: If `axis` or the shape of `values` does not fit.
+
+    Examples:
+        >>> g = IndexedSlices([2, 0, 2, -1], [1.0, 2.0, 3.0, 4.0], shape=(3,))
+        >>> print(g.to_dense())
+        [2. 0. 4.]
+    """
+
+    __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
+
+    shape: tuple[int, ...]
+    axis: int
+    _keys: jax.Array  # The ids, disguised as PRNG keys.
+    _slices: jax.Array  # The ids' axes come first, so that stacking just adds one to them.
+    _merged: _Merged | None
+    # In bags, this many ids in a row share a slice, which each may multiply by its own weight.
+    _bag: int = 1
+    _weights: jax.Array | None = None
+
+    def __init__(
+        self,
+        indices: ArrayLike | Sequence[object],
+        values: ArrayLike | Sequence[object],
+        shape: Sequence[int],
+        axis: int = 0,
+    ) -> None:
+        shape = tuple(int(n) for n in shape)
+        if axis not in (0, 1) or axis >= len(shape):
+            raise ValueError(f"axis must be 0 or 1 and fit shape {shape}, got {axis}.")
+        if not 0 < shape[axis] < 2**31:
+            raise ValueError(f"shape must have 1 to 2**31 - 1 slices, got {shape}.")
+        ids, values = gather_scatter.valid_ids(indices, shape[axis]), jnp.asarray(values)
+        if not is_float(values):
+            raise TypeError(f"values must be floats, got {values.dtype}.")
+        before, after = shape[:axis], shape[axis + 1 :]
+        expected = (*before, *ids.shape, *after)
+        empty = ids.size == values.size == 0
+        if values.shape not in (expected, (*before, ids.size, *after)) and not empty:
+            raise ValueError(
+                f"values must have shape {expected}, for indices of shape {ids.shape} "
+                f"on axis {axis} of {shape}, got {values.shape}."
+            )
+        values = values.reshape(expected)
+        self._keys = _as_keys(gather_scatter.padded(ids, shape[axis]))
+        self._slices = jnp.moveaxis(values, 0, ids.ndim) if axis else values
+        self.shape, self.axis, self._merged = shape, axis, None
+
+    @property
+    def indices(self) -> jax.Array:
+        """The ids, as int32. A dropped one reads as `shape[axis]`."""
+        return jnp.minimum(self._ids(), self.shape[self.axis])
+
+    @property
+    def values(self) -> jax.Array:
+        """The slices, shaped as `jnp.take(table, indices, axis)` is."""
+        if self._is_bagged():
+            return self._stacked().flat()[1]
+        if self.axis:
+            return jnp.moveaxis(self._slices, self._keys.ndim, 0)
+        return self._slices
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the values."""
+        return self._slices.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The rank of the table."""
+        return len(self.shape)
+
+    def to_dense(self) -> jax.Array:
+        """Returns the whole array. Duplicates are summed in float32 or wider."""
+        return jnp.zeros(self.shape, self.dtype) + self
+
+    def coalesce(self) -> "IndexedSlices":
+        """Returns the same array with sorted, unique ids, in float32 or wider.
+
+        Shapes are static, so the end is padded with dropped ids and zero values.
+        """
+        return self._as_merged(*self._map(widen)._bags().merge_by_sorting(self.shape[self.axis]))
+
+    @overload
+    def __add__(self, other: "IndexedSlices | int") -> "IndexedSlices": ...
+    @overload
+    def __add__(self, other: jax.Array | np.ndarray) -> jax.Array: ...
+    def __add__(self, other: "IndexedSlices | int | jax.Array | np.ndarray") -> "Leaf":
+        if isinstance(other, IndexedSlices):
+            if (other.shape, other.axis) != (self.shape, self.axis):
+                raise ValueError(f"Cannot add {self} and {other}.")
+            axes = meshes.axes_of(self._keys) or meshes.axes_of(other._keys)
+            mesh = meshes.mesh_of(self._keys, other._keys)
+            both = self._bags(axes, mesh).joined(other._bags(axes, mesh))
+            return from_bags(both, self.shape, self.axis)
+        if isinstance(other, int) and other == 0:  # Where `sum` starts.
+            return self
+        table = jnp.asarray(other)
+        if table.shape != self.shape or not is_float(table):
+            raise ValueError(f"Cannot add {self} to {jax.typeof(table)}.")
+        if meshes.axes_of(self._keys) and (split := Split.of(table, self.axis)):
+            return routing.add(table, *flattened(self, split.axes, split.mesh), self.axis, split)
+        if is_half(table):  # Round each weight once, however often its id repeats.
+            merged = self._in_order()
+            at = rows_of(merged)
+            return at.put(table, at.take(table) + merged.values)
+        if self._is_bagged():
+            return self._bags().add_to(table)
+        ids, slices = self._bags().flat()
+        values = jnp.moveaxis(slices, 0, self.axis)
+        return gather_scatter.add(table, ids, values, self.axis, merged=self._is_in_order())
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Scalar) -> "IndexedSlices":
+        if np.ndim(factor):
+            return NotImplemented
+        if jnp.iscomplexobj(factor):
+            return self._map(lambda x: widen(x) * factor)
+        return self._map(lambda x: widen(x) * like(factor, widen(x)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Scalar) -> "IndexedSlices":
+        return self * (1 / divisor)
+
+    def __repr__(self) -> str:
+        if not hasattr(self._keys, "shape") or not hasattr(self._slices, "dtype"):
+            return f"IndexedSlices({self._keys!r}, {self._slices!r})"  # Placeholders.
+        count, kind = math.prod(self._keys.shape), ("rows", "columns")[self.axis]
+        return f"IndexedSlices({count} {kind} of {self.dtype}{list(self.shape)})"
+
+    def _ids(self) -> jax.Array:
+        """Like `indices`, but a dropped id reads as `PADDING`."""
+        return jax.random.key_data(self._keys)[..., 0].view(jnp.int32) + gather_scatter.PADDING
+
+    def _is_bagged(self) -> bool:
+        return self._bag > 1 or self._weights is not None
+
+    def _is_merged(self) -> bool:
+        return self._merged is not None and self._merged.shape == self._keys.shape
+
+    def _is_in_order(self) -> bool:
+        return self._merged == (self._keys.shape, True)
+
+    def _stacked(self) -> Bags:
+        ids = self._ids()
+        lead = self._slices.shape[: ids.ndim]
+        ids = ids.reshape(*lead, self._bag)
+        weights = None if self._weights is None else self._weights.reshape(ids.shape)
+        return Bags(ids, self._slices, weights)
+
+    def _bags(self, axes: Axes = (), mesh: AbstractMesh | None = None) -> Bags:
+        """The ids and slices without any axes of stacking, by default on every device."""
+        mesh = mesh or meshes.mesh_of(self._keys, self._slices)
+        return self._stacked().unstacked(axes, mesh)
+
+    def _in_order(self) -> "IndexedSlices":
+        if self._is_in_order() and not meshes.axes_of(self._keys):
+            return self._map(widen) if is_half(self) else self
+        if not (self._keys.size and cpu.is_lone(self)):
+            return self.coalesce()
+        return self._as_merged(*self._map(widen)._bags().merge_by_hashing(self.shape[self.axis]))
+
+    def _as_merged(self, ids: jax.Array, slices: jax.Array) -> "IndexedSlices":
+        static = self.shape, self.axis, _Merged(ids.shape, in_order=True), 1
+        return self.tree_unflatten(static, (_as_keys(ids), slices, None))
+
+    def _map(self, fn: Callable[[jax.Array], jax.Array]) -> "IndexedSlices":
+        """Applies an element-wise function that keeps zeros."""
+        static = self.tree_flatten_with_keys()[1]
+        return self.tree_unflatten(static, (self._keys, fn(self._slices), self._weights))
+
+    def tree_flatten_with_keys(self) -> tuple[Sequence[tuple[object, jax.Array]], _Static]:
+        key = jax.tree_util.GetAttrKey
+        children = [(key(name), getattr(self, name)) for name in ("_keys", "_slices", "_weights")]
+        return children, (self.shape, self.axis, self._merged, self._bag)
+
+    @classmethod
+    def tree_unflatten(cls, static: _Static, children: _Children) -> "IndexedSlices":
+        self = object.__new__(cls)
+        self.shape, self.axis, self._merged, self._bag = static
+        self._keys, self._slices, self._weights = children
+        return self
+
+
+Leaf: TypeAlias = jax.Array | IndexedSlices
+"""A gradient or an update of one weight."""
+
+L = TypeVar("L", bound=Leaf)
+
+
+def is_sparse(x: object) -> "TypeIs[IndexedSlices]":
+    """Whether a leaf is an `IndexedSlices`."""
+    return isinstance(x, IndexedSlices)
+
+
+def from_bags(bags: Bags, shape: tuple[int, ...], axis: int = 0) -> IndexedSlices:
+    """Slices from valid ids in bags."""
+    weights = None if bags.weights is None else bags.weights.ravel()
+    children = _as_keys(gather_scatter.padded(bags.ids.ravel(), shape[axis])), bags.values, weights
+    return IndexedSlices.tree_unflatten((shape, axis, None, bags.ids.shape[1]), children)
+
+
+def sharded_like(x: IndexedSlices, table: jax.Array) -> IndexedSlices:
+    """The same slices, with the ids split as the table's rows are, and the rest as its columns."""
+    mesh, spec = meshes.mesh_of(table), list(meshes.spec_of(table))
+    if not mesh.explicit_axes:
+        return x
+    axes = spec.pop(x.axis)
+    bags = x._bags(axes, mesh)
+    values = meshes.reshard(bags.values, [axes, *spec], mesh)
+    return from_bags(bags._replace(values=values), x.shape, x.axis)
+
+
+def flattened(x: IndexedSlices, axes: Axes, mesh: AbstractMesh) -> tuple[jax.Array, jax.Array]:
+    """A vector of ids that is split over these explicit axes, and a widened slice for each."""
+    ids, slices = x._map(widen)._bags(axes, mesh).flat()
+    return jnp.minimum(ids, x.shape[x.axis]), slices
+
+
+def rows_of(merged: IndexedSlices) -> Rows:
+    """The rows of slices that are in order."""
+    return Rows(merged._ids(), merged.axis)
+
+
+def as_bags(x: IndexedSlices) -> Bags | None:
+    """The widened slices, if several ids share each."""
+    return map_values(widen, x)._bags() if x._bag > 1 else None
+
+
+def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
+    """The slices less those of the ids that `drop` marks."""
+    ids = jnp.where(drop, gather_scatter.PADDING, x._ids())
+    children = _as_keys(ids), x._slices, x._weights
+    return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
+
+
+def zeroed_if(condition: jax.Array, x: Leaf) -> Leaf:
+    """A widened leaf, or zeros in its place, whatever NaNs it has."""
+
+    def clear(values: jax.Array) -> jax.Array:
+        return jnp.where(condition, 0, values)
+
+    x = map_values(clear, x)
+    if is_sparse(x) and x._weights is not None:
+        x._weights = clear(x._weights)
+    return x
+
+
+def map_values(fn: Callable[[jax.Array], jax.Array], x: L) -> L:
+    """Applies an element-wise `fn` that keeps zeros to a widened leaf of either kind.
+
+    Unless `fn` is linear, coalesce first.
+    """
+    return cast(L, x._map(lambda v: fn(widen(v))) if is_sparse(x) else fn(widen(x)))
+
+
+def map_arrays(fn: Callable[[jax.Array], jax.Array], x: IndexedSlices) -> IndexedSlices:
+    """Applies a function of the leading axes, such as a stacking, to the ids and their slices."""
+    ids, slices, weights = jax.tree.map(fn, (x._ids(), x._slices, x._weights))
+    static = x.shape, x.axis, None, x._bag
+    return x.tree_unflatten(static, (_as_keys(ids), slices, weights))
+
+
+def cast_values(x: IndexedSlices, dtype: np.dtype) -> IndexedSlices:
+    """The same slices in another dtype."""
+    real = not jnp.issubdtype(dtype, jnp.complexfloating)
+    return x._map(lambda values: (values.real if real else values).astype(dtype))
+
+
+def with_values(merged: IndexedSlices, values: jax.Array) -> IndexedSlices:
+    """The ids of coalesced slices with other values. The padding is zeroed."""
+    slices = jnp.moveaxis(values, merged.axis, 0)
+    real = (merged._ids() != gather_scatter.PADDING).reshape(-1, *[1] * (merged.ndim - 1))
+    return merged._map(lambda _: jnp.where(real, slices, 0))
+
+
+def scaled(x: L, factor: Scalar) -> L:
+    """A widened leaf of either kind, times a scalar."""
+    if is_sparse(x) and (weights := x._weights) is not None and not jnp.iscomplexobj(x._slices):
+        out = map_values(widen, x)  # A bag has fewer weights than its slice has entries.
+        out._weights = weights * like(factor, out._slices)
+        return out
+    return map_values(lambda v: v * like(factor, v), x)
+
+
+def dense(x: Leaf, table: jax.Array) -> jax.Array:
+    """A widened dense leaf. A sparse one takes the sharding of `table`."""
+    return jnp.zeros_like(widen(table)) + x if is_sparse(x) else widen(x)
+
+
+def _as_keys(ids: jax.Array) -> jax.Array:
+    # `zeros_like` of a key is then a dropped id. XLA sees that `_ids` undoes this.
+    words = jnp.stack([(ids - gather_scatter.PADDING).view(jnp.uint32)] * 2, axis=-1)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -1,0 +1,1 @@
+"""Trees of weights and gradients: their paths, masks, leaves and norms."""

@@ -1,0 +1,71 @@
+"""The boxes in which Flax keeps arrays: `nnx.Variable`, in all its kinds, and `nn.Partitioned`."""
+
+import functools
+from typing import Protocol, TypeGuard
+
+import jax
+import jax.core
+
+from optaxx._types import T, Tree
+
+
+class _Variable(Protocol):
+    def copy(self, *, hijax: bool, ref: bool) -> Tree: ...
+
+
+def read_mutable(tree: T) -> T:
+    """`tree` with the current value of each `jax.Ref`, and with ordinary NNX variables."""
+
+    def is_mutable_variable(x: object) -> bool:
+        return is_a(x, "flax.", "Variable") and any(map(is_mutable, jax.tree.leaves(x)))
+
+    def is_variable(x: object) -> TypeGuard[_Variable]:
+        return is_mutable(x) or is_mutable_variable(x)
+
+    def read(x: object) -> Tree:
+        if isinstance(x, jax.Ref):
+            return x[...]
+        return x.copy(hijax=False, ref=False) if is_variable(x) else x
+
+    if not any(map(is_mutable, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(read, tree, is_leaf=is_mutable_variable)
+
+
+def unbox(tree: T) -> T:
+    """Replaces each box by its contents."""
+
+    def contents(x: object) -> Tree:
+        if not is_box(x):
+            return x
+        return unbox(jax.tree.leaves(x, is_leaf=lambda child: child is not x)[0])
+
+    return jax.tree.map(contents, read_mutable(tree), is_leaf=is_box)
+
+
+def rebox(unboxed: Tree, original: T) -> T:
+    """Undoes `unbox`, given its result or the leaves of it. Mutable boxes come back plain."""
+    return jax.tree.structure(read_mutable(original)).unflatten(jax.tree.leaves(unboxed))
+
+
+def is_mutable(leaf: object) -> bool:
+    """Whether a leaf is a `jax.Ref` or a hijax variable, traced or not."""
+    kind = type(leaf.aval if isinstance(leaf, jax.core.Tracer) else leaf)
+    return isinstance(leaf, jax.Ref) or kind.__name__ in ("HijaxVariable", "AbstractVariable")
+
+
+def is_box(x: object) -> bool:
+    return is_a(x, "flax.", ("Variable", "AxisMetadata"))
+
+
+def is_a(x: object, package: str, endings: str | tuple[str, ...]) -> bool:
+    """`isinstance` by name, since neither Flax nor Equinox is a dependency."""
+    return _descends(type(x), package, endings)
+
+
+@functools.lru_cache(maxsize=1024)
+def _descends(kind: type, package: str, endings: str | tuple[str, ...]) -> bool:
+    return any(
+        base.__module__.startswith(package) and base.__name__.endswith(endings)
+        for base in kind.__mro__
+    )

@@ -1,0 +1,155 @@
+"""The trained leaves of a tree as a list, so that rules are written over lists."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Generic
+
+import jax
+import jax.numpy as jnp
+
+from optaxx._dtypes import is_float, is_integer, shape_of, wide_dtype
+from optaxx._tables.indexed_slices import Leaf
+from optaxx._trees import flax_boxes, masks, paths
+from optaxx._types import ByPath, T, Tree
+
+
+class Leaves(Generic[T]):
+    """The floating-point leaves of `tree`, dense or sparse. Others pass through.
+
+    If `params` are given, their structure and shapes are checked against the tree's, and an
+    integer gradient of a floating-point parameter is made a float.
+    """
+
+    def __init__(self, tree: T, params: Tree = None) -> None:
+        self._tree, self._params = tree, params
+        self._all, self._structure = jax.tree.flatten(tree, is_leaf=paths.is_leaf)
+        if any(map(flax_boxes.is_mutable, self._all + jax.tree.leaves(params))):
+            raise TypeError(
+                "An update needs plain arrays, but got a jax.Ref or a hijax variable. Use "
+                "nnx.Optimizer, or read the values with nnx.as_pure."
+            )
+        if params is not None and any(map(is_integer, self._all)):
+            for i, (x, weight) in enumerate(zip(self._all, self._up_to(params), strict=True)):
+                if is_integer(x) and is_float(weight):
+                    self._all[i] = jnp.asarray(x, wide_dtype(weight))
+        self._places = [i for i, x in enumerate(self._all) if is_float(x)]
+        self._weights = None if params is None else self.of(params)
+
+    def __iter__(self) -> Iterator[Leaf]:
+        return (self._all[i] for i in self._places)
+
+    def arrays(self) -> list[jax.Array]:
+        """The leaves of a tree that is known to be dense, such as the parameters."""
+        return [self._all[i] for i in self._places]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The dotted path of each leaf."""
+        flat = paths.flatten(self._tree)
+        return [paths.dotted(flat[i][0]) for i in self._places]
+
+    def weights(self, needed_by: str) -> list[jax.Array]:
+        """The parameter of each leaf."""
+        if self._weights is None:
+            raise ValueError(
+                f"{needed_by} needs the parameters: call update(grads, state, params)."
+            )
+        return self._weights
+
+    def selected(self, mask: masks.Mask, name: str = "mask") -> list[bool]:
+        """Whether `mask` selects each leaf."""
+        tree = self._tree if self._params is None else self._params
+        flags = masks.as_tree(masks.select(name, mask, tree), tree)
+        return [bool(flag) for flag in self.matching(flags)]
+
+    def matching(self, other: Tree) -> list[jax.Array]:
+        """What a tree like this one has at these leaves, whatever the shapes."""
+        flat = self._up_to(other)
+        return [flat[i] for i in self._places]
+
+    def optional(self, other: Tree) -> list[jax.Array | None]:
+        """Like `of`, for state that only some weights have."""
+        return [*self.matching(other)]
+
+    def of(self, other: Tree, *, by_row: bool = False) -> list[jax.Array]:
+        """The matching leaves of a parameter-shaped tree, with their shapes checked.
+
+        With `by_row`, that tree has one number for each row.
+        """
+        flat = self._up_to(other)
+        for i, (x, y) in enumerate(zip(self._all, flat, strict=True)):
+            if is_integer(x) and is_float(y):
+                raise TypeError(
+                    f"The gradient of {paths.dotted(paths.flatten(self._tree)[i][0])!r} holds "
+                    "integers. Make it a float, or pass the parameters to update."
+                )
+        found = [flat[i] for i in self._places]
+        for i, (x, y) in enumerate(zip(self, found, strict=True)):
+            if not is_float(y):
+                raise ValueError(
+                    f"{self.names[i]!r} has a gradient, but is not a floating-point "
+                    "parameter that the optimizer was given."
+                )
+            if by_row and shape_of(x)[:1] != shape_of(y):
+                raise ValueError(
+                    f"The gradient of {self.names[i]!r} has shape {shape_of(x)}, but its state "
+                    f"has shape {shape_of(y)}, not one number for each row."
+                )
+            if not by_row and shape_of(x) != shape_of(y):
+                raise ValueError(
+                    f"The gradient of {self.names[i]!r} has shape {shape_of(x)}, but "
+                    f"the parameter has shape {shape_of(y)}."
+                )
+        return found
+
+    def replace(self, new: Iterable[object], into: Tree = None) -> T:
+        """The tree (or `into`, a tree like it) with these leaves replaced."""
+        flat: list[object] = list(self._all if into is None else self._up_to(into))
+        for i, x in zip(self._places, new, strict=True):
+            flat[i] = x
+        return self._structure.unflatten(flat)
+
+    def _up_to(self, other: Tree) -> list[jax.Array]:
+        try:
+            return self._structure.flatten_up_to(other)
+        except ValueError as error:
+            ours, theirs = paths.named(self._tree), paths.named(other)
+            odd = sorted(ours.keys() ^ theirs.keys())
+            detail = f"only one has {paths.preview(odd)}." if odd else error
+            raise ValueError(
+                f"The gradients and the parameters are different trees: {detail}"
+            ) from None
+
+
+def per_weight(fn: Callable[[jax.Array], Tree], params: Tree) -> Tree:
+    """A tree of state: `fn` of each trained leaf, and `None` for the others."""
+    return jax.tree.map(lambda p: fn(p) if is_float(p) else None, params)
+
+
+def zeros(params: Tree) -> Tree:
+    """Zero state, sharded like the weights, in float32 or wider."""
+    return per_weight(lambda p: jnp.zeros_like(p, wide_dtype(p)), params)
+
+
+def by_path(entries: dict[str, jax.Array]) -> ByPath:
+    """State that belongs to leaves without having their shape.
+
+    With no entries it is an array. `optax.tree.map_params`, which looks at the state of
+    an empty tree, then takes the whole dict for one non-parameter.
+    """
+    return entries or jnp.zeros((), jnp.int32)
+
+
+def entries(state: ByPath) -> dict[str, jax.Array]:
+    """Undoes `by_path`, giving a new dict."""
+    return dict(state) if isinstance(state, dict) else {}
+
+
+def addable(updates: Tree) -> Tree:
+    """Replaces float0 leaves by `False`, the zero that promotes no integer type."""
+
+    def zero(x: object) -> object:
+        is_float0 = getattr(x, "dtype", None) == jax.dtypes.float0
+        return jnp.zeros(shape_of(x), bool) if is_float0 else x
+
+    return jax.tree.map(zero, updates)
