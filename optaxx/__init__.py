@@ -32,11 +32,12 @@ from optaxx._sparse.gradients import sparse_value_and_grad
 from optaxx._sparse.layouts import table_layouts
 from optaxx._sparse.lazy import lazy
 from optaxx._state.classes import Progress, StoppingState
-from optaxx._structure.accumulation import accumulate, microbatch_mean
+from optaxx._structure.accumulation import accumulate
 from optaxx._structure.averaging import average_weights, averaged_weights
 from optaxx._structure.freezing import train_only
 from optaxx._structure.groups import param_groups
 from optaxx._structure.lookahead import lookahead
+from optaxx._structure.microbatch_mean import microbatch_mean
 from optaxx._structure.pruning import apply_pruning, prune
 from optaxx._structure.sharding import replicated, shard_state
 from optaxx._tables.indexed_slices import IndexedSlices

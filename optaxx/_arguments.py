@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Collection
 from typing import TypedDict, Unpack, cast
 
@@ -122,6 +123,29 @@ def check_choice(name: str, value: object, choices: Collection[T]) -> T:
     if not isinstance(value, str | int) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}.")
     return next(choice for choice in choices if choice == value)
+
+
+class DefaultInt(int):
+    """A default that can be told from the same number, given by the user."""
+
+
+class DefaultFloat(float):
+    """Like `DefaultInt`."""
+
+
+def check_alias(name: str, value: T, alias: str, aliased: T | None) -> T:
+    """The value of an argument that also has optax's name, which wins. Warns if they differ."""
+    if aliased is None:
+        return value
+    both = value, aliased
+    given = value is not None and not isinstance(value, DefaultInt | DefaultFloat)
+    if given and not any(isinstance(x, jax.Array) for x in both) and value != aliased:
+        warnings.warn(
+            f"{alias}={aliased!r} and {name}={value!r} are the same setting, so {name} is ignored. "
+            "Pass only one.",
+            stacklevel=3,
+        )
+    return aliased
 
 
 def is_zero(value: Scalar) -> bool:

@@ -29,6 +29,16 @@ def is_half(x: object) -> bool:
     return is_float(x) and dtype_of(x).itemsize < 4
 
 
+def is_float8(x: object) -> bool:
+    """Whether a leaf is a float of a byte or less, which JAX will not add to a wider one."""
+    return is_float(x) and dtype_of(x).itemsize == 1
+
+
+def same_kind(a: jax.Array, b: jax.Array) -> bool:
+    """Whether both are complex, both are real floats, or neither is a float."""
+    return (is_float(a), jnp.iscomplexobj(a)) == (is_float(b), jnp.iscomplexobj(b))
+
+
 def dtype_of(x: object) -> np.dtype:
     """The dtype that JAX gives an array or a Python float."""
     return jax.dtypes.canonicalize_dtype(getattr(x, "dtype", float))

@@ -74,6 +74,16 @@ def run(tx, params, grads, state=None):
     return history(tx, params, grads, state)[-1]
 
 
+def scan(tx, params, grads, **extra):
+    """One step for each entry along the first axis of `grads` and of each keyword."""
+
+    def step(carry, x):
+        updates, state = tx.update(x[0], carry[1], carry[0], **x[1])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(step, (params, tx.init(params)), (grads, extra))[0]
+
+
 def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
     def check(a, b):
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)

@@ -170,7 +170,7 @@ def test_a_gradient_of_none_leaves_that_weights_state_alone(entry, tx, params):
     after = state
     for _ in range(entry.calls):
         updates, after = update({**grads, "kernel": None}, after, params)
-    assert updates["kernel"] is None
+    assert updates["kernel"] is None if entry.calls == 1 else not updates["kernel"].any()
     assert types(after) == types(state)
     kept = (s.inner_state if entry.calls > 1 else s for s in (state, after))  # Not the window.
     for old, new in zip(*map(jax.tree.leaves, kept), strict=True):

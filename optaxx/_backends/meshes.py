@@ -100,6 +100,12 @@ def varying(x: jax.Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def count_true(flags: jax.Array) -> jax.Array:
+    """How many are true. Inside `shard_map`, that is on all the devices that differ."""
+    total = jnp.sum(flags, dtype=jnp.int32)
+    return jax.lax.psum(total, tuple(axes)) if (axes := varying(total)) else total
+
+
 def shard_axes(x: jax.Array) -> Axes:
     """The manual axes across which a leaf is split. Raises if that cannot be known."""
     if not (tracks_variance() or _REPLICATED.get()):

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 
+from optaxx._dtypes import same_kind
 from optaxx._hints.carrier import Hint
 from optaxx._state import search
 from optaxx._state.base import is_ours
@@ -72,7 +73,9 @@ class Skip:
             if self.flag is None or new is old or fallback is old:
                 return new
             old, new = jnp.asarray(old), jnp.asarray(new)
-            return self.keep(new if new.dtype == old.dtype else new.astype(old.dtype), old)
+            # State that is narrow by request stays so. A `0` that has become a float must not.
+            narrowed = new.dtype != old.dtype and same_kind(new, old)
+            return self.keep(new.astype(old.dtype) if narrowed else new, old)
 
         return jax.tree.map(select, new_state, old_state)
 

@@ -7,6 +7,7 @@ import optax
 from optaxx._dtypes import distance, finite_part, root, widen
 from optaxx._state import search
 from optaxx._state.classes import LeafNormsState, LossScaleState, StaticScaleState
+from optaxx._state.microbatches import Microbatch, fill_absent
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._storage import precise_weights
@@ -52,12 +53,15 @@ def track_leaf_norms(
     def update(
         updates: Tree, state: LeafNormsState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LeafNormsState]:
+        updates, extra = fill_absent(updates, state.inner_state, params, extra)
         grads = Leaves(updates, params)
         weights = grads.weights("track_leaf_norms")
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
         scales = search.find(state.inner_state, (LossScaleState, StaticScaleState))
         scale = scales[0].state.loss_scale if scales else 1
         sizes = [x / scale for x in _norms([coalesced(g) for g in grads])]
+        if batch := Microbatch.bound_for(state.inner_state, extra):
+            sizes = [jnp.where(batch.weight > 0, x, 0) for x in sizes]
         bad = [~jnp.isfinite(x) for x in sizes]
         any_bad, old = jnp.array(bad).any(), entries(state.overflowed)
         columns = (

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from optaxx._state import classes, search
+from optaxx._state import base, classes, search
 from optaxx._state.traits import Does
 from optaxx._trees import norms
 from optaxx._trees.leaves import entries
@@ -48,6 +48,8 @@ def metrics(opt_state: Tree) -> dict[str, jax.Array]:
     for found in search.find(opt_state):
         for key, value in search.traits_of(found.state).metrics().items():
             out.setdefault(key, value)
+    if "step" not in out and (counts := _stock_counts(opt_state)):
+        out["step"] = counts[0]
     for clip in search.find(opt_state, classes.ClipState)[:1]:
         around = [search.traits_of(x).does for x in clip.around()]
         accumulated = any(Does.GATES | Does.PERIODIC in does for does in around)
@@ -60,6 +62,13 @@ def metrics(opt_state: Tree) -> dict[str, jax.Array]:
         count = sum(norms.over_shards(x.sum(dtype=jnp.uint32).astype(jnp.float32)) for x in pruned)
         out["sparsity"] = jnp.asarray(count) / float(sum(map(norms.global_size, pruned)))
     return dict(sorted(out.items()))
+
+
+def _stock_counts(opt_state: Tree) -> list[jax.Array]:
+    """The step counts of optax's rules, and then those of its schedules and wrappers."""
+    stock = [(x, search.traits_of(x)) for x, _ in search.find(opt_state) if not base.is_ours(x)]
+    stock.sort(key=lambda pair: not pair[1].does & (Does.KEEPS_GRADIENTS | Does.UNKNOWN))
+    return [getattr(state, field) for state, traits in stock for field in traits.steps]
 
 
 def trust_ratios(opt_state: Tree) -> dict[str, jax.Array]:

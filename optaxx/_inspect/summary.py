@@ -1,6 +1,7 @@
 """What an optimizer does to each parameter, as a table."""
 
 import collections
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,10 @@ from optaxx._tables.indexed_slices import IndexedSlices, is_sparse
 from optaxx._trees import flax_boxes, paths
 from optaxx._trees.leaves import Leaves
 from optaxx._trees.masks import Mask
-from optaxx._types import Tree
+from optaxx._types import T, Tree
 
-_TRIAL_STEPS = 32
+_TRIAL_STEPS, _MOST_CALLS = 32, 4096
+_Trial = tuple[jax.Array, jax.Array, Tree]  # The calls, whether each leaf has moved, and the state.
 
 
 def summary(
@@ -31,14 +33,15 @@ def summary(
 
     It works for any optimizer, by watching 32 steps on stand-in weights: a leaf decays if
     it moves with no gradient, and is frozen if it does not move with one. So it takes the
-    memory of training, and an optimizer that waits longer than that looks frozen.
+    memory of training. If nothing has moved by then, as in a long window, it watches for longer.
 
     A last line names any half-precision weights that are trained with neither `master_weights`
-    nor `stochastic_rounding`.
+    nor `stochastic_rounding`. Another names any of Flax's float8 statistics that would be trained.
 
     Args:
         optimizer: The whole optimizer.
-        params: The parameters.
+        params: The parameters, or their `jax.ShapeDtypeStruct`s. With those, the pruned shares
+            are unknown.
         sparse: A mask of the leaves whose gradients will be `IndexedSlices`.
 
     Returns:
@@ -54,16 +57,19 @@ def summary(
         total                                           64.1 kB
     """
     tx, params = as_inner("optimizer", optimizer), flax_boxes.read_mutable(params)
-    leaves, state = Leaves(params), tx.init(params)
+    leaves = Leaves(params)
+    abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves)
+    state = _traced(tx.init, params) if abstract else tx.init(params)
     decays, trains = _moves(tx, leaves)
     grads = [
         IndexedSlices([0], jnp.zeros((1, *w.shape[1:])), w.shape) if chosen else w
         for w, chosen in zip(leaves, leaves.selected(sparse, "sparse"), strict=True)
     ]
-    steps = jax.eval_shape(lambda: tx.update(leaves.replace(grads), state, params)[0])
+    steps = _traced(lambda args: tx.update(*args)[0], (leaves.replace(grads), state, params))
     costs, pruned = _state_bytes(tx, state, leaves), {}
     for found in search.find(state, classes.PruneState):
-        pruned.update(paths.named(found.state.pruned))
+        masks = paths.named(found.state.pruned).items()
+        pruned |= {name: "?" if abstract else f"{x.mean():.0%}" for name, x in masks}
 
     rows = [("path", "shape", "update", "decays", "pruned", "state")]
     for i, (name, w, step) in enumerate(
@@ -75,7 +81,7 @@ def summary(
                 f"{jnp.result_type(w)}[{','.join(map(str, jnp.shape(w)))}]",
                 ("sparse" if is_sparse(step) else "dense") if trains[i] else "frozen",
                 "yes" if decays[i] else "no",
-                f"{pruned[name].mean():.0%}" if name in pruned else "-",
+                pruned.get(name, "-"),
                 size_in_words(costs[i]),
             )
         )
@@ -91,25 +97,52 @@ def summary(
             "Small steps are rounded away from these half-precision weights: "
             f"{paths.preview(coarse)}. Use master_weights or stochastic_rounding."
         )
+    kinds = zip(leaves.names, leaves.are_gradients, trains, strict=True)
+    if statistics := [name for name, is_gradient, moves in kinds if moves and not is_gradient]:
+        lines.append(
+            f"These float8 statistics would be trained as weights: {paths.preview(statistics)}. "
+            "Overwrite them with their gradients, as Flax's TrainState does."
+        )
     return Text("\n".join(lines))
+
+
+def _traced(fn: Callable[[T], Tree], tree: T) -> Tree:
+    """`jax.eval_shape`, for a tree that may also hold functions and other things than arrays."""
+    flat, structure = jax.tree.flatten(tree)
+    arrays = {i: x for i, x in enumerate(flat) if hasattr(x, "shape")}
+
+    def call(arrays: dict[int, jax.Array]) -> Tree:
+        return fn(structure.unflatten(arrays.get(i, x) for i, x in enumerate(flat)))
+
+    return jax.eval_shape(call, arrays)
 
 
 def _moves(optimizer: Inner, leaves: Leaves) -> list[jax.Array]:
     """Whether each leaf moves under gradients of 0, and under gradients of 1."""
 
     @jax.jit
-    def trial(gradient: jax.Array) -> jax.Array:
+    def trial(gradient: jax.Array, most_calls: jax.Array) -> tuple[jax.Array, jax.Array]:
         # Wide, so that the least step shows, and equal, so that none is pruned.
         ones = [jnp.ones_like(w, wide_dtype(w)) for w in leaves.arrays()]
         weights, grads = leaves.replace(ones), leaves.replace(gradient * x for x in ones)
 
-        def step(state: Tree, _: None) -> tuple[Tree, jax.Array]:
-            updates, state = optimizer.update(grads, state, weights)
-            return state, jnp.array([x.any() for x in leaves.of(updates)])
+        first = optimizer.init(weights)
+        extra = {"flush": True} if search.find(first, classes.AccumulateState) else {}
 
-        return jax.lax.scan(step, optimizer.init(weights), length=_TRIAL_STEPS)[1].any(axis=0)
+        def step(carry: _Trial) -> _Trial:
+            calls, moved, state = carry
+            updates, state = optimizer.update(grads, state, weights, **extra)
+            return calls + 1, moved | jnp.array([x.any() for x in leaves.of(updates)], bool), state
 
-    return [trial(0.0), trial(1.0)]
+        def goes_on(carry: _Trial) -> jax.Array:
+            calls, moved, _ = carry
+            return (calls < _TRIAL_STEPS) | (~moved.any() & (calls < most_calls))
+
+        start = jnp.array(0), jnp.zeros(len(ones), bool), first
+        return jax.lax.while_loop(goes_on, step, start)[:2]
+
+    calls, trains = trial(1.0, _MOST_CALLS)
+    return [trial(0.0, calls)[1], trains]
 
 
 def _state_bytes(optimizer: Inner, state: Tree, leaves: Leaves) -> collections.Counter[int | None]:

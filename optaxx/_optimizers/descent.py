@@ -4,7 +4,7 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._arguments import check_number
+from optaxx._arguments import check_alias, check_number
 from optaxx._optimizers.decays import decays
 from optaxx._rules.adagrad import scale_by_adagrad
 from optaxx._rules.learning_rate import scale_by_learning_rate
@@ -57,7 +57,9 @@ def sgd(
     """
     before, after = decays(weight_decay, l2_decay, l1_decay, mask)
     if accumulator_dtype is not None:
-        state_dtype = formats.requested(accumulator_dtype, "accumulator_dtype").dtype
+        theirs = formats.requested(accumulator_dtype, "accumulator_dtype").dtype
+        ours = formats.requested(state_dtype).dtype
+        state_dtype = check_alias("state_dtype", ours, "accumulator_dtype", theirs)
     if momentum is not None:
         rule = scale_by_momentum(
             momentum, nesterov=nesterov, dampening=dampening, state_dtype=state_dtype

@@ -12,6 +12,7 @@ from optaxx._dtypes import widen
 from optaxx._precision.skipping import guarded_init, guarded_update
 from optaxx._state import search
 from optaxx._state.classes import LossScaleState, SkipState, StaticScaleState
+from optaxx._state.microbatches import Microbatch
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._types import Scalar, Tree
@@ -93,15 +94,18 @@ def dynamic_loss_scale(
         updates, after = guarded_update(
             checked, updates, state.skip_state, params, extra, unscale=1 / scale
         )
-        good = jnp.where(after.skipped, 0, state.good_steps + 1)
-        grow = good >= interval
+        batch = Microbatch.bound_for(state.skip_state, extra)
+        counts = batch.weight > 0 if batch else True  # One of weight 0 says nothing of the scale.
+        good = jnp.where(after.skipped, 0, state.good_steps + counts)
+        grow = counts & (good >= interval)
         stuck = after.skipped & (scale <= jnp.float32(low))
+        in_a_row = jnp.where(stuck, optax.safe_increment(state.stuck_steps), 0)
         scale = jnp.where(grow, jnp.minimum(scale * growth, high), scale)
         scale = jnp.where(after.skipped, jnp.maximum(scale * backoff, low), scale)
         return updates, LossScaleState(
             loss_scale=scale.astype(jnp.float32),
             good_steps=jnp.where(grow, 0, good),
-            stuck_steps=jnp.where(stuck, optax.safe_increment(state.stuck_steps), 0),
+            stuck_steps=jnp.where(counts, in_a_row, state.stuck_steps),
             skip_state=after,
         )
 

@@ -14,7 +14,9 @@ from optaxx._dtypes import distance, is_half, widen
 from optaxx._hints.derived_weights import DERIVATIONS
 from optaxx._hints.skipped_step import Skip
 from optaxx._state.classes import MasterState, RoundingState
+from optaxx._state.microbatches import fill_absent
 from optaxx._state.order_check import check_order
+from optaxx._state.steps_applied import took_a_step
 from optaxx._state.wrapping import Inner, Transformation, as_inner, transformation
 from optaxx._storage import precise_weights
 from optaxx._storage.precise_weights import Weight, wide_copy
@@ -67,8 +69,9 @@ def stochastic_rounding(
     """Rounds half-precision weights up or down at random, so that small steps count on average.
 
     It keeps no copy of the weights (Gupta et al., 2015). A step of a tenth of a weight's last
-    digit moves it by a whole digit, one time in ten. The noise is a hash of the step and the
-    weight's path and position, so it needs no key and is the same on every replica.
+    digit moves it by a whole digit, one time in ten. The noise is a hash of the step count, of
+    the weight's path and position, and of the size of its step. So it needs no key, and is the same
+    on every replica.
 
     `inner` sees float32 weights and gradients. The updates take each weight to its rounded
     value, so nothing may change them afterwards. Wider leaves are left as they are.
@@ -106,6 +109,7 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
     def update(
         updates: Tree, state: MasterState | RoundingState, params: Tree = None, **extra: object
     ) -> tuple[Tree, MasterState | RoundingState]:
+        updates, extra = fill_absent(updates, state.inner_state, params, extra)
         grads, skip = Leaves(updates, params), Skip.of(state)
         values = grads.weights("stochastic_rounding" if bits == 16 else "master_weights")
         extras = grads.optional(precise_weights.extras_in(state))
@@ -141,15 +145,18 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
                 steps[i], extras[i] = _follow_rows(step, weight, seed, skip)
                 continue
             # A skipped step leaves the same precise weight, in a form that needs no old buffer.
-            target = skip.keep(precise[i] + step, precise[i])
-            if bits == 24 and isinstance(state, RoundingState) and target.size >= cpu.SMALL:
+            target = weight.rounded(skip.keep(precise[i] + step, precise[i]), step, seed())
+            if bits == 24 and isinstance(state, RoundingState) and target.size:
                 target = last = _in_turn(target, last, CountAndRows.of(state.count).count)
-            new = weight.moved_to(target, seed())
+            new = weight.holding(target)
             steps[i], extras[i] = distance(new.value, weight.value), new.extra
         fields = grads.replace(extras, precise_weights.extras_in(state)), inner_state
         if isinstance(state, MasterState):
             return grads.replace(steps, out), skip.handled(MasterState(*fields), "master")
-        new_state = RoundingState._make([CountAndRows.of(state.count).next().as_field(), *fields])
+        # A step that a guard inside has skipped must not move the noise on.
+        then, applied = CountAndRows.of(state.count), took_a_step(state.inner_state, inner_state)
+        now = Skip(None if applied is None else ~applied).undo(then.next(), then)
+        new_state = RoundingState._make([now.as_field(), *fields])
         return grads.replace(steps, out), skip.handled(new_state, "correction")
 
     return transformation(init, update)
@@ -178,7 +185,7 @@ def _follow_rows(
     ) -> tuple[jax.Array, jax.Array | None]:
         at = block.rows
         old: Weight = jax.tree.map(at.take, Weight(weight.value, extra))
-        new = old.moved_to(old.precise() + block.values, seed(RowIds(at.ids, at.axis, step.shape)))
+        new = old.moved_by(block.values, seed(RowIds(at.ids, at.axis, step.shape)))
         if extra is None or new.extra is None:
             return distance(new.value, old.value), None
         extra = skip.put(extra, at, new.extra)

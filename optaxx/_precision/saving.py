@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from optaxx._backends import meshes
 from optaxx._dtypes import dtype_of, is_half, shape_of, wide_dtype
-from optaxx._storage import precise_weights
+from optaxx._state import search
+from optaxx._state.classes import AverageState
+from optaxx._storage import precise_weights, weight_average
 from optaxx._trees import paths
 from optaxx._types import Tree
 
@@ -45,7 +47,8 @@ def set_master_weights(params: Params, opt_state: State, weights: Tree) -> tuple
 
     Args:
         params: The parameters. The result has their dtypes and their sharding.
-        opt_state: The state of the whole optimizer. Only its master weights change.
+        opt_state: The state of the whole optimizer. Its master weights change. An average
+            keeps its value, unless no step has been taken yet.
         weights: A tree with the paths and shapes of `params`.
 
     Returns:
@@ -71,10 +74,11 @@ def set_master_weights(params: Params, opt_state: State, weights: Tree) -> tuple
                 f"shape {shape_of(weight.value)}."
             )
         target = _placed(jnp.asarray(loaded[name], wide_dtype(weight.value)), weight.value)
-        new = weight.moved_to(target, None)
+        new = weight.holding(target)
         values[name] = jnp.array(new.value, dtype_of(weight.value))
         if weight.extra is not None and new.extra is not None:
             extras[name] = _placed(jnp.array(new.extra), weight.extra)
+    opt_state = search.rewrite(opt_state, AverageState, lambda x: weight_average.settled(x, old))
     return paths.updated(params, values), precise_weights.with_extras(opt_state, extras)
 
 

@@ -1,17 +1,22 @@
 """Skipping a step whose gradients are not finite."""
 
+import itertools
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
 
+from optaxx._dtypes import is_float8
 from optaxx._hints import known_norms
 from optaxx._hints.skipped_step import Skip
 from optaxx._state.classes import SkipState
+from optaxx._state.microbatches import Microbatch
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import Inner, as_inner, transformation
 from optaxx._storage import formats
 from optaxx._tables.coalescing import coalesced
-from optaxx._tables.indexed_slices import scaled, zeroed_if
+from optaxx._tables.indexed_slices import Leaf, scaled, zeroed_if
 from optaxx._trees import norms
 from optaxx._trees.leaves import Leaves
 from optaxx._types import Scalar, Tree
@@ -68,26 +73,54 @@ def guarded_update(
     unscale: Scalar,
 ) -> tuple[Tree, SkipState]:
     """Runs `inner` on `updates * unscale`, and undoes it if they are not finite."""
-    leaves = Leaves(updates, params)
+    leaves, batch = Leaves(updates, params), Microbatch.bound_for(state.inner_state, extra)
     raw = [coalesced(g) for g in leaves]
     squares = [square * unscale * unscale for square in norms.sums_of_squares(raw)]
-    norm = norms.norm(squares)
-    skip = ~jnp.isfinite(norm)
+    norm = norms.norm([*itertools.compress(squares, leaves.are_gradients)])
+    overflow = ~jnp.isfinite(norm)
+    if batch:  # One of weight 0 has no gradient to judge.
+        overflow &= batch.weight > 0
+        norm = jnp.where(batch.weight > 0, norm, state.grad_norm)
 
-    grads = [scaled(g, unscale) for g in raw]
-    with known_norms.SQUARES.holding(zip(grads, squares, strict=True)):
-        out, inner_state = update_unless(
-            skip, inner, leaves.replace(grads), state.inner_state, params, extra
-        )
-    skips = jnp.where(skip, optax.safe_increment(state.skipped_steps), state.skipped_steps)
-    return out, SkipState(skip, skips, norm.astype(jnp.float32), inner_state)
+    grads = Measured(leaves, leaves.only_gradients(scaled(g, unscale) for g in raw), squares)
+    out, inner_state = update_unless(overflow, inner, grads, state.inner_state, params, extra)
+    skips = jnp.where(overflow, optax.safe_increment(state.skipped_steps), state.skipped_steps)
+    return out, SkipState(overflow, skips, norm.astype(jnp.float32), inner_state)
+
+
+class Measured(NamedTuple):
+    """The gradients that a guard passes on, in the order of `leaves`, and their squared norms."""
+
+    leaves: Leaves
+    values: list[Leaf]
+    squares: list[jax.Array]
 
 
 def update_unless(
-    skip: jax.Array, inner: Inner, grads: Tree, state: Tree, params: Tree, extra: dict[str, object]
+    bad: jax.Array,
+    inner: Inner,
+    grads: Measured,
+    state: Tree,
+    params: Tree,
+    extra: dict[str, object],
+    *,
+    outside: jax.Array | None = None,
 ) -> tuple[Tree, Tree]:
-    """A step of `inner`, or if `skip` is true, zeros and the state as it was."""
-    with Skip(skip).told_to(state) as undo:
-        out, new = inner.update(grads, state, params, **extra)
+    """A step of `inner`, or for a `bad` gradient, zeros and the state as it was.
+
+    The same goes for a step that a guard further `outside` skips.
+    """
+    (leaves, values, squares), flag = grads, bad
+    if batch := Microbatch.bound_for(state, extra):
+        # A bad microbatch that ends its window is not undone. It goes in as one of weight 0.
+        empty, flag = bad | (batch.weight == 0), bad & ~batch.flush
+        values = leaves.only_gradients(zeroed_if(empty, g) for g in values)
+        squares = [jnp.where(empty, 0, square) for square in squares]
+        extra = {**extra, "weight": jnp.where(empty, 0, batch.weight)}
+    flag = flag if outside is None else flag | outside
+    known = itertools.compress(zip(values, squares, strict=True), leaves.are_gradients)
+    with known_norms.SQUARES.holding(known), Skip(flag).told_to(state) as undo:
+        out, new = inner.update(leaves.replace(values), state, params, **extra)
     steps = Leaves(out)
-    return steps.replace(zeroed_if(skip, x) for x in steps), undo(new)
+    # The update of a frozen float8 leaf is zero already, and could not be added if widened.
+    return steps.replace(x if is_float8(x) else zeroed_if(flag, x) for x in steps), undo(new)

@@ -1,22 +1,31 @@
 """Skipping a step whose gradient is far larger than the recent ones."""
 
+import itertools
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
 
 from optaxx._arguments import check_integer, check_number
+from optaxx._backends.eager_cond import either
 from optaxx._hints import known_norms
 from optaxx._hints.skipped_step import Skip
-from optaxx._precision.skipping import update_unless
+from optaxx._precision.skipping import Measured, update_unless
 from optaxx._state.classes import SpikeState
+from optaxx._state.microbatches import Microbatch
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._storage import formats
 from optaxx._tables.coalescing import coalesced
-from optaxx._tables.indexed_slices import scaled
+from optaxx._tables.indexed_slices import Leaf, map_values, scaled
 from optaxx._trees import norms
 from optaxx._trees.leaves import Leaves
 from optaxx._types import Scalar, Tree
+
+# Spikes that come at random, at half the tolerated rate, get this far ahead once in 20,000.
+_BURSTS = 8
+_BURST = 2**27  # What one of those adds to the field `seen`.
 
 
 def skip_spikes(
@@ -31,9 +40,14 @@ def skip_spikes(
     A skipped step gives zero updates, and leaves the state of `inner` as it was. Put this just
     inside the overflow check. A spike does not count as an overflow, so the loss scale stays.
 
-    If the norm is still high after `patience` skips in a row, it has shifted for good. That step is
-    taken, and the mean starts again from it. A gradient that is not finite is always skipped.
-    `metrics` shows `spike` and `skipped_spikes`.
+    High norms that last are not spikes. If the norm is still high after `patience` skips in a row,
+    that step is taken, and the mean starts again from it. The same happens when spikes keep coming
+    back more often than once in `history` steps, as soon as they are eight ahead of that rate.
+    Norms below `mean / factor` lower the mean only once `history` of them have come in a row, and
+    a zero gradient is not counted at all. So small batches among large ones cannot starve a run.
+
+    A gradient that is not finite is always skipped. So is one whose norm overflows, which counts as
+    a spike. `metrics` shows `spike` and `skipped_spikes`.
 
     Args:
         inner: Any transformation. Put a clip in here, so that the norm is judged before it.
@@ -68,28 +82,84 @@ def skip_spikes(
         updates: Tree, state: SpikeState, params: Tree = None, **extra: object
     ) -> tuple[Tree, SpikeState]:
         leaves, outside = Leaves(updates, params), Skip.of(state)
-        grads = [coalesced(g) for g in leaves]
-        squares = known_norms.sums_of_squares(grads)
-        norm = norms.norm(squares).astype(jnp.float32)
-        finite = jnp.isfinite(norm)
-        high = finite & (5 * state.seen >= history) & (norm > factor * state.mean_norm)
-        spike = high & (state.in_a_row < patience)
-        skip = spike | ~finite if outside.flag is None else spike | ~finite | outside.flag
-        grads = [scaled(g, 1) for g in grads]
-        with known_norms.SQUARES.holding(zip(grads, squares, strict=True)):
-            out, inner_state = update_unless(
-                skip, checked, leaves.replace(grads), state.inner_state, params, extra
-            )
-        seen = jnp.minimum(state.seen + 1, history).astype(jnp.int32)
-        mean = jnp.where(high, norm, state.mean_norm + (norm - state.mean_norm) / seen)
-        new_state = SpikeState(
-            skipped=skip,
-            spikes=jnp.where(spike, optax.safe_increment(state.spikes), state.spikes),
-            in_a_row=jnp.where(skip, state.in_a_row + spike, 0),
-            seen=jnp.where(skip, state.seen, seen),
-            mean_norm=jnp.where(skip, state.mean_norm, mean),
-            inner_state=inner_state,
+        raw = [coalesced(g) for g in leaves]
+        squares = known_norms.sums_of_squares(raw)
+        judged = [*itertools.compress(raw, leaves.are_gradients)]
+        norm = norms.norm([*itertools.compress(squares, leaves.are_gradients)]).astype(jnp.float32)
+        if batch := Microbatch.bound_for(state.inner_state, extra):
+            norm = jnp.where(batch.weight > 0, norm, 0)
+        huge = jnp.isinf(norm)
+        # A guard outside that has measured these very gradients has caught any infinite entry.
+        if any(known_norms.SQUARES.get(g) is None for g in judged):
+            huge = either(huge, _all_finite, lambda _: jnp.array(False), judged)
+
+        past = _Past.of(state)
+        armed = past.seen >= history / 5
+        high = armed & jnp.isfinite(norm) & (norm > factor * past.mean)
+        lasting = (past.highs >= patience) | (past.bursts >= _BURSTS)
+        spike = huge | (high & ~lasting)
+        bad = spike | ~jnp.isfinite(norm)
+        now = jax.tree.map(
+            lambda *options: jnp.select([spike, bad | (norm == 0), high], options[:3], options[3]),
+            past.after_a_spike(),
+            past,
+            past.restarted(norm, history),
+            past.after(norm, factor, history),
         )
+
+        grads = Measured(leaves, [scaled(g, 1) for g in raw], squares)
+        out, inner_state = update_unless(
+            bad, checked, grads, state.inner_state, params, extra, outside=outside.flag
+        )
+        spikes = jnp.where(spike, optax.safe_increment(state.spikes), state.spikes)
+        new_state = SpikeState._make([bad, spikes, *now.as_fields(), inner_state])
         return out, outside.handled(new_state, "inner_state")
 
     return transformation(init, update)
+
+
+class _Past(NamedTuple):
+    """What is remembered of the recent norms."""
+
+    mean: jax.Array
+    seen: jax.Array  # Norms so far. From `history` it goes up to twice that, and round again.
+    highs: jax.Array  # Spikes in a row.
+    lows: jax.Array  # Norms in a row that were far below the mean.
+    bursts: jax.Array  # Runs of spikes, less one for each round of `seen`.
+
+    @staticmethod
+    def of(state: SpikeState) -> "_Past":
+        """The saved format has two fields for the four counts."""
+        bursts, seen = jnp.divmod(state.seen, _BURST)
+        highs, lows = jnp.maximum(state.in_a_row, 0), jnp.maximum(-state.in_a_row, 0)
+        return _Past(state.mean_norm, seen, highs, lows, bursts)
+
+    def as_fields(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return self.highs - self.lows, self.seen + self.bursts * _BURST, self.mean
+
+    def after_a_spike(self) -> "_Past":
+        bursts = jnp.minimum(self.bursts + (self.highs == 0), _BURSTS)
+        return self._replace(highs=self.highs + 1, lows=0 * self.lows, bursts=bursts)
+
+    def restarted(self, norm: jax.Array, history: int | jax.Array) -> "_Past":
+        zero, seen = 0 * self.seen, jnp.minimum(self.seen + 1, history).astype(jnp.int32)
+        return _Past(norm, seen, zero, zero, zero)
+
+    def after(self, norm: jax.Array, factor: Scalar, history: int | jax.Array) -> "_Past":
+        """After a norm that is not high."""
+        history = jnp.minimum(history, _BURST // 2).astype(jnp.int32)
+        low = (self.seen >= history) & (factor * norm < self.mean)
+        mean = self.mean + (norm - self.mean) / jnp.minimum(self.seen + 1, history)
+        round_ends = self.seen + 1 >= 2 * history
+        return _Past(
+            mean=jnp.where(low & (self.lows < history), self.mean, mean),
+            seen=jnp.where(round_ends, history, self.seen + 1),
+            highs=0 * self.highs,
+            lows=jnp.where(low, jnp.minimum(self.lows + 1, history), 0),
+            bursts=jnp.maximum(self.bursts - round_ends, 0),
+        )
+
+
+def _all_finite(grads: list[Leaf]) -> jax.Array:
+    faults = (map_values(lambda x: (~jnp.isfinite(x)).astype(jnp.float32), g) for g in grads)
+    return norms.norm(norms.sums_of_squares(faults)) == 0

@@ -1,5 +1,7 @@
 """Gradient clipping. Put it first in a chain, inside any loss scale."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -52,7 +54,8 @@ def clip_by_global_norm(
         updates: Tree, state: ClipState, params: Tree = None, **extra: object
     ) -> tuple[Tree, ClipState]:
         leaves = Leaves(updates, params)
-        pairs = list(zip(map(coalesced, leaves), leaves.selected(mask), strict=True))
+        flags = map(operator.and_, leaves.selected(mask), leaves.are_gradients)
+        pairs = list(zip(map(coalesced, leaves), flags, strict=True))
         squares = known_norms.sums_of_squares([g for g, chosen in pairs if chosen])
         norm = norms.norm(squares)
         factor = _factor(norm, max_norm)
@@ -91,7 +94,8 @@ def clip_by_norm(
         squares = [
             stacked_layers.sums_of_squares(g) if by_layer else next(whole) for g, by_layer in pairs
         ]
-        return list(map(stacked_layers.times, grads, (_factor(root(x), max_norm) for x in squares)))
+        factors = (_factor(root(x), max_norm) for x in squares)
+        return leaves.only_gradients(map(stacked_layers.times, grads, factors))
 
     return stateless(apply, stacked=masks.check("stacked", stacked))
 
@@ -128,7 +132,7 @@ def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtr
             g = map_values(widen, g).to_dense()
         return map_values(lambda x: x.clip(like(low, x), like(high, x)), coalesced(g))
 
-    return stateless(lambda leaves: map(clip, leaves))
+    return stateless(lambda leaves: leaves.only_gradients(map(clip, leaves)))
 
 
 def _factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:

@@ -2,7 +2,8 @@
 
 A block has a row for each id, and those of repeated ids are padding. Sums and norms ignore
 padding, but a mean counts it, so its result would depend on how the gradient was written.
-And only a function that keeps the rows apart can be given them a few at a time.
+A matrix product over rows needs those that are not in the block. And only a function that keeps
+the rows apart can be given them a few at a time.
 """
 
 import itertools
@@ -19,6 +20,11 @@ from optaxx._types import Tree
 
 _ROWS = 30_011  # A prime, and no number that a schedule is likely to hold.
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"}
+_FACTORISATIONS = {"geqrf", "qr", "svd", "triangular_solve"}
+_ALONG_AN_AXIS = {  # With the parameter that names the axis.
+    **dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"], "axis"),
+    "rev": "dimensions",
+}
 # These keep rows apart if their results still have them.
 _ROW_BY_ROW = frozenset(
     re.findall(
@@ -40,7 +46,7 @@ def examine(
     args: Sequence[Sequence[jax.Array | jax.ShapeDtypeStruct]],
     blocks: Sequence[dict[int, int]],
 ) -> bool:
-    """Whether `fn(*args)` is known to keep rows apart. Raises if it uses the size of a block.
+    """Whether `fn(gradients, ...)` is known to keep rows apart. Raises if a block cannot serve it.
 
     `blocks[k]` gives the row axis of each block in `args[k]`, by its place. `fn` is traced with
     a number of rows that can be recognised among the constants of its program.
@@ -70,7 +76,37 @@ def examine(
             "clip_by_block_rms do. The result would depend on how often ids repeat. Give the "
             "table another rule, with param_groups if the other leaves need this one."
         )
+    # The gradient is zero outside its block, so a product over its rows loses nothing.
+    others = set(traced.jaxpr.invars[len(blocks[0]) :])
+    inputs = (var for eqn in traced.jaxpr.eqns for var in eqn.invars if isinstance(var, Var))
+    if mixing := next(_mixing(traced.jaxpr, products=not others.isdisjoint(inputs)), None):
+        raise ValueError(
+            f"A transformation inside lazy mixes a table's rows ({mixing!r}), as Muon and Shampoo "
+            "do. It would get only the batch's rows, and give a wrong step. Give the table an "
+            "element-wise rule, with param_groups if the other leaves need this one."
+        )
     return _keeps_rows_apart(traced.jaxpr)
+
+
+def _mixing(jaxpr: Jaxpr, *, products: bool) -> Iterator[str]:
+    """The primitives that give a row a value from other rows, other than by way of a norm."""
+    for eqn in jaxpr.eqns:
+        name, shapes = eqn.primitive.name, [shape_of(var.aval) for var in eqn.invars]
+        if not any(_ROWS in shape for shape in shapes):
+            continue
+        if name == "dot_general":  # A sum over rows to a scalar is a norm, as in `vdot`.
+            (summed, _), _ = eqn.params["dimension_numbers"]
+            result = shape_of(eqn.outvars[0].aval)
+            over_rows = any(shapes[0][axis] == _ROWS for axis in summed) and result
+            if products and (over_rows or result.count(_ROWS) > 1):
+                yield name
+        elif name in _ALONG_AN_AXIS:
+            if any(shapes[0][axis] == _ROWS for axis in np.ravel(eqn.params[_ALONG_AN_AXIS[name]])):
+                yield name
+        elif name in _FACTORISATIONS and products:
+            yield name
+    for inner in subjaxprs(jaxpr):
+        yield from _mixing(inner, products=products)
 
 
 def _keeps_rows_apart(jaxpr: Jaxpr) -> bool:

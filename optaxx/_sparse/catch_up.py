@@ -95,9 +95,7 @@ def _settle(
     def settled(old: _Tables, rows: RowIds | None = None) -> _Tables:
         w = old.weight.precise()
         owed, moments = backlog.settle(state, name, old.since, w, old.moments)
-        weight = old.weight.moved_to(
-            w + owed, precise_weights.seed(keeper, f"{name}, caught up", rows)
-        )
+        weight = old.weight.moved_by(owed, precise_weights.seed(keeper, f"{name}, caught up", rows))
         return _Tables(weight, moments, backlog.stamp(old.since, state.rate_state.count))
 
     def on_rows(block: map_rows.Block, tables: _Tables) -> tuple[jax.Array, _Tables]:

@@ -54,10 +54,13 @@ _CAUSES = {
 def as_slices(gradient: Node) -> IndexedSlices:
     """The gradient as slices. Raises `NotSparseError` rather than lose any part of it."""
     shape, dtype = gradient.shape, gradient.value.dtype
-    last_cast = gradient.primitive == "convert_element_type"
     try:
-        parts = terms(gradient.operands[0] if last_cast else gradient)
-        total = cast_values(_total(parts, gradient), dtype)
+        # A cast to the table's own dtype needs no sum first: `IndexedSlices` sums in float32.
+        uses = (
+            x.operands[0] if x.primitive == "convert_element_type" else x
+            for x in gradient.summands()
+        )
+        total = _total([cast_values(x, dtype) for use in uses for x in terms(use)], gradient)
     except NotSparseError:
         if shape[0] > 1:
             raise

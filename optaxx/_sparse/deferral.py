@@ -78,7 +78,7 @@ def step(
         (at, g), (tables, since, stale) = block, carry
         last, old = at.take(since), tuple(map(at.take, tables))
         change, new = late_step(i, last, weight_rows(weights[i], at), old, g)
-        stale += _total((abs(g).sum(tuple(range(1, g.ndim))) != 0) & (last != before))
+        stale += meshes.count_true((abs(g).sum(tuple(range(1, g.ndim))) != 0) & (last != before))
         tables = jax.tree.map(lambda table, x: skip.put(table, at, x), tables, new)
         return change, (tables, skip.put(since, at, backlog.stamp(last, count)), stale)
 
@@ -102,7 +102,7 @@ def step(
         # A gradient of `None` means no step. Rows that are behind cannot be spared it.
         current = since[name] == before
         since[name] = skip.keep(jnp.where(current, count, since[name]), since[name])
-        behind = _total(~current)
+        behind = meshes.count_true(~current)
         stale, settled = stale + behind, jnp.where(behind == 0, settled, state.settled_at)
 
     shared = Shared(
@@ -118,9 +118,3 @@ def step(
     }
     new_state = state._replace(**shared._asdict(), **moments)
     return addable(grads.replace(out)), skip.handled(new_state, *slots, "since")
-
-
-def _total(flags: jax.Array) -> jax.Array:
-    """How many are true. Inside `shard_map`, that is on all the devices that differ."""
-    total = jnp.sum(flags, dtype=jnp.int32)
-    return jax.lax.psum(total, tuple(axes)) if (axes := meshes.varying(total)) else total

@@ -1,17 +1,20 @@
 """The sum or mean of several rows of a table."""
 
 import functools
+from collections.abc import Callable
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from optaxx._arguments import check_choice
 from optaxx._backends import meshes
-from optaxx._dtypes import is_float, wide_dtype
+from optaxx._dtypes import is_float, is_half, wide_dtype, widen
 from optaxx._tables import gather_scatter, routing
 from optaxx._tables.sharded_rows import Split
 
+_LookUp = Callable[[jax.Array, jax.Array], jax.Array]
 _UNROLL = 10  # XLA fuses this many lookups into one pass over the result.
 
 
@@ -26,7 +29,8 @@ def embedding_bag(
     The result can be differentiated with respect to the table and the weights. Unlike with
     `table[ids].sum(-2)`, the rows of all the ids are never stored, in either pass. The exception
     is a table whose rows are split over explicit mesh axes: each device then asks the owners for
-    the rows of its own ids, by all-to-all, and stores those.
+    the rows of its own ids, by all-to-all, and stores those. The table's gradient is summed in
+    float32 or wider, and rounded once.
 
     Args:
         table: An array of shape `[rows, width]`.
@@ -66,7 +70,9 @@ def embedding_bag(
     if not ids.size:
         return jnp.zeros((*ids.shape[:-1], table.shape[1]), table.dtype)
     if (split := Split.of(table, 0)) and split.axes:
-        found = routing.look_up(table, ids, split).astype(dtype)
+        found = _wide_rows(
+            functools.partial(routing.look_up, split=split), table, _stand_in(table), ids
+        )
         total = (found if weights is None else found * weights[..., None]).sum(-2)
     else:
         total = _sum_by_column(table, ids, weights)
@@ -78,12 +84,13 @@ def embedding_bag(
 def _sum_by_column(table: jax.Array, ids: jax.Array, weights: jax.Array | None) -> jax.Array:
     """Looks up one id of every bag at a time."""
     # Inside `shard_map`, the table's gradient is then summed over devices once, after the loop.
-    table = jax.lax.pcast(table, tuple(meshes.varying(ids) - meshes.varying(table)), to="varying")
+    axes = tuple(meshes.varying(ids) - meshes.varying(table))
+    table, wide = jax.lax.pcast((table, _stand_in(table)), axes, to="varying")
 
     # The weights' gradient needs the rows again. It looks them up again rather than keep them.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def term(ids: jax.Array, weights: jax.Array | None) -> jax.Array:
-        found = gather_scatter.look_up(table, ids).astype(wide_dtype(table))
+        found = _wide_rows(gather_scatter.look_up, table, wide, ids)
         return found if weights is None else found * weights[..., None]
 
     columns = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), (ids, weights))
@@ -93,3 +100,33 @@ def _sum_by_column(table: jax.Array, ids: jax.Array, weights: jax.Array | None) 
         lambda total, x: (total + term(*x), None), zeros, columns, unroll=unroll
     )
     return total
+
+
+def _stand_in(table: jax.Array) -> jax.Array | None:
+    """A float32 copy of a traced half-precision table. Only its derivative is used."""
+    return widen(table) if is_half(table) and isinstance(table, jax.core.Tracer) else None
+
+
+def _wide_rows(
+    look_up: _LookUp, table: jax.Array, wide: jax.Array | None, ids: jax.Array
+) -> jax.Array:
+    """Widened rows, whose gradient goes to `wide`, where it is summed in float32.
+
+    In bfloat16, a sum of ones would stop at 256. To look the rows up in `wide` itself would have
+    the same gradient, but XLA would convert the whole table.
+    """
+    if wide is None:
+        return widen(look_up(table, ids))
+    return _rows_of_both(look_up, jax.lax.stop_gradient(table), wide, ids)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rows_of_both(look_up: _LookUp, table: jax.Array, wide: jax.Array, ids: jax.Array) -> jax.Array:
+    return widen(look_up(table, ids))
+
+
+@_rows_of_both.defjvp
+def _rows_of_both_jvp(
+    look_up: _LookUp, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    return _rows_of_both(look_up, *primals), gather_scatter.look_up(tangents[1], primals[2])

@@ -135,11 +135,13 @@ def requested(state_dtype: DTypeLike | None, name: str = "state_dtype") -> Forma
     """The format that an argument such as `state_dtype` names."""
     if state_dtype is None:
         return Format()
-    for dtype in map(jnp.dtype, (jnp.int8, jnp.bfloat16, jnp.float32, jnp.float64)):
+    for dtype in map(
+        jnp.dtype, ("int8", "bfloat16", "float32", "float64", "complex64", "complex128")
+    ):
         if dtype == state_dtype:
             return of(jax.dtypes.canonicalize_dtype(dtype))
     raise ValueError(
-        f"{name} must be int8, bfloat16, float32 or float64, got {state_dtype!r}. "
+        f"{name} must be int8, bfloat16, float32, float64 or complex, got {state_dtype!r}. "
         "(Squared gradients underflow in float16.)"
     )
 

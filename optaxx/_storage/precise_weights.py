@@ -14,7 +14,7 @@ import numpy as np
 from optaxx._dtypes import is_float, is_half, wide_dtype, widen
 from optaxx._state import search
 from optaxx._state.classes import MasterState, RoundingState
-from optaxx._storage.rounding_noise import NEAREST, CountAndRows, RowIds, Seed
+from optaxx._storage.rounding_noise import CountAndRows, RowIds, Seed
 from optaxx._trees import paths
 from optaxx._types import T, Tree
 
@@ -40,23 +40,34 @@ class Weight(NamedTuple):
         same = extra.astype(value.dtype).view(bits) == value.view(bits)
         return jnp.where(same, extra, widen(value))
 
-    def moved_to(self, target: jax.Array, seed: Seed | None) -> "Weight":
+    def moved_by(self, step: jax.Array, seed: Seed | None) -> "Weight":
         """The next weight, still widened, and its extra. With no seed it rounds to nearest."""
+        return self.holding(self.rounded(self.precise() + step, step, seed))
+
+    def rounded(self, target: jax.Array, step: jax.Array, seed: Seed | None) -> jax.Array:
+        """Where `step` leads, rounded at random to a value that a weight and its extra can hold."""
+        value, extra = self
+        if seed is None or not is_half(value) or (extra is not None and extra.dtype != jnp.int8):
+            return target
+        target, lost = target.astype(jnp.float32), 16 if extra is None else 8
+        fine, digit = _in_digits(target, value.dtype)
+        # The step's first bits are the same on another mesh, where sums are taken in another order.
+        salt = jax.lax.stop_gradient(step).astype(jnp.float32).view(jnp.uint32) >> 15
+        noise = seed.salted_bits(salt) >> (32 - lost)
+        kept = (fine + noise.astype(jnp.int32)) >> lost
+        return _as_if(kept.astype(jnp.float32) * (digit / 2 ** (16 - lost)), target)
+
+    def holding(self, target: jax.Array) -> "Weight":
+        """The weight, still widened, and the extra that together are nearest to `target`."""
         value, extra = self
         if extra is not None and extra.dtype != jnp.int8:
             return Weight(target, target.astype(extra.dtype))
-        if not is_half(value) or (extra is None and seed is None):
+        if extra is None or not is_half(value):
             return Weight(target, extra)
-        target, noise = target.astype(jnp.float32), seed.bits(value.shape) if seed else NEAREST
-        digit = _last_digit(target, value.dtype)
-        fine = (target * (_reciprocal(digit) * 2**16)).astype(jnp.int32)  # In 65,536ths of that.
-        if extra is None:
-            digits = (fine + (noise >> 16).astype(jnp.int32)) >> 16
-        else:
-            parts = (fine + (noise >> 24).astype(jnp.int32)) >> 8
-            extra = parts.astype(jnp.int8)
-            digits = (parts - extra) >> 8
-        return Weight(_as_if(digits.astype(jnp.float32) * digit, target), extra)
+        fine, digit = _in_digits(target := target.astype(jnp.float32), value.dtype)
+        parts = (fine + 128) >> 8  # In 256ths of a last digit.
+        extra = parts.astype(jnp.int8)
+        return Weight(_as_if(((parts - extra) >> 8).astype(jnp.float32) * digit, target), extra)
 
 
 def wide_copy(weight: jax.Array) -> jax.Array:
@@ -115,6 +126,12 @@ def with_extras(opt_state: T, new: dict[str, jax.Array]) -> T:
     return search.rewrite(
         opt_state, RoundingState, lambda x: x._replace(correction=paths.updated(x.correction, new))
     )
+
+
+def _in_digits(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """`x` as a whole number of 65,536ths of its last digit in `dtype`, and that digit."""
+    digit = _last_digit(x, dtype)
+    return (x * (_reciprocal(digit) * 2**16)).astype(jnp.int32), digit
 
 
 def _last_digit(x: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -73,6 +73,14 @@ class Seed(NamedTuple):
         # The seed comes last. Added to one axis first, it would be a kernel of its own.
         return _mix(position + _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream)))
 
+    def salted_bits(self, salt: jax.Array) -> jax.Array:
+        """Like `bits`, but other bits where the integer `salt` differs.
+
+        The count starts again at each `init`. With the same noise in every round, most weights
+        would never move. Multiples of the golden ratio spread out even consecutive salts.
+        """
+        return self.bits(salt.shape) + salt.astype(jnp.uint32) * np.uint32(0x9E3779B1)
+
 
 def _mix(x: jax.Array) -> jax.Array:
     """The 32-bit finaliser of MurmurHash3."""

@@ -1,31 +1,28 @@
 """One step from several microbatches."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax.typing import ArrayLike
 
 from optaxx._arguments import check_integer
-from optaxx._dtypes import is_float, like, wide_dtype, widen
+from optaxx._backends import meshes
+from optaxx._backends.eager_cond import either
+from optaxx._dtypes import like
 from optaxx._hints.derived_weights import afresh
 from optaxx._hints.skipped_step import Skip
-from optaxx._state import classes, search
+from optaxx._state import classes, microbatches, row_axes, search
 from optaxx._state.classes import AccumulateState
+from optaxx._state.microbatches import ABSENT, Microbatch
 from optaxx._state.order_check import check_order
+from optaxx._state.steps_applied import took_a_step
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._storage import formats
-from optaxx._structure.eager_cond import either
-from optaxx._tables import gather_scatter
-from optaxx._tables.indexed_slices import Leaf, dense, is_sparse, map_arrays, scaled, zeroed_if
+from optaxx._tables.indexed_slices import Leaf, dense, is_sparse, zeroed_if
 from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, addable, zeros
-from optaxx._types import T, Tree
-
-Batch = TypeVar("Batch")
+from optaxx._types import Tree
 
 
 def accumulate(
@@ -37,11 +34,14 @@ def accumulate(
     `update` takes two more keywords:
 
     - `weight`: how much this microbatch counts, such as its number of tokens if its loss is a mean
-      over them. One whose weight is not positive adds nothing.
+      over them. One whose weight is not positive and finite takes its place in the window, and does
+      nothing else: no guard looks at its gradient.
     - `flush`: whether to end the window now, as on the last batch of an epoch.
 
-    Put it inside the overflow check. A microbatch that overflows is then left out, and the window
-    goes on. A sparse gradient is added into a dense mean. To keep it sparse, use `microbatch_mean`.
+    Put it inside the guards. A microbatch that they skip is left out, and the window goes on, or
+    with `flush`, ends without it. A gradient of `None` counts as zero, but a leaf that has nothing
+    else in a whole window is left alone. A sparse gradient is added into a dense mean. To keep it
+    sparse, use `microbatch_mean`.
 
     Args:
         inner: A whole optimizer, with any clip and master weights.
@@ -70,12 +70,21 @@ def accumulate(
     def update(
         updates: Tree, state: AccumulateState, params: Tree = None, **extra: object
     ) -> tuple[Tree, AccumulateState]:
-        weight = _weights("weight", extra.pop("weight", 1.0), ())
-        flush = jnp.asarray(extra.pop("flush", False), bool)
+        if isinstance(every, jax.Array) or every > 1:
+            updates, extra = microbatches.fill_absent(updates, state, params, extra)
+        (weight, flush), absent = Microbatch.read(extra), microbatches.absent_in(extra)
         grads, skip = Leaves(updates, params), Skip.of(state)
         _refuse_to_densify(grads, state.inner_state)
         total, ends = state.total + weight, flush | (state.phase + 1 >= every)
-        runs, share = ends & (total > 0), weight / jnp.where(total > 0, total, 1)
+        share = weight / jnp.where(total > 0, total, 1)
+
+        # To another `accumulate` inside, the whole window is one microbatch, even if it is empty.
+        extra = {k: x for k, x in extra.items() if k not in (*Microbatch._fields, ABSENT)}
+        if search.find(state.inner_state, AccumulateState):
+            extra |= Microbatch(total, flush)._asdict()
+        if (nested := microbatches.accumulates(state.inner_state)) and absent:
+            extra[ABSENT], absent = absent, {}
+        runs = ends if nested else ends & (total > 0)
         runs = runs if skip.flag is None else runs & ~skip.flag
 
         def added(old: jax.Array, g: Leaf | None = None) -> jax.Array:
@@ -85,18 +94,26 @@ def accumulate(
 
         def step(means: list[jax.Array], old: Tree) -> tuple[list[jax.Array], Tree]:
             out, new = checked.update(grads.replace(means), old, afresh(params), **extra)
-            pairs = zip(grads.of(out), means, strict=True)
-            return [dense(x, mean).astype(mean.dtype) for x, mean in pairs], new
+            steps = [dense(x, m).astype(m.dtype) for x, m in zip(grads.of(out), means, strict=True)]
+            idle = {k: _is_zero(m) for k, m in zip(grads.names, means, strict=True) if k in absent}
+            if idle:
+                pairs = zip(grads.names, steps, strict=True)
+                steps = [jnp.where(idle[k], -0.0, x) if k in idle else x for k, x in pairs]
+                weights = Leaves(state.mean if params is None else params)
+                new = _left_alone(idle, new, old, checked.init, weights)
+            return steps, new
 
         # The updates come out in the buffers of the means, so they need none of their own.
         means = list(map(added, grads.of(state.mean), grads))
         means, inner_state = either(runs, step, lambda *x: x, means, state.inner_state)
-        absent = jax.tree.map(lambda old: jnp.where(ends, old, added(old)), state.mean)
+        others = jax.tree.map(lambda old: jnp.where(ends, old, added(old)), state.mean)
+        applied = took_a_step(state.inner_state, inner_state)
+        counts = runs if applied is None else runs & applied
         new_state = AccumulateState(
             phase=jnp.where(ends, 0, state.phase + 1),
-            count=jnp.where(runs, optax.safe_increment(state.count), state.count),
+            count=jnp.where(counts, optax.safe_increment(state.count), state.count),
             total=jnp.where(ends, 0, total),
-            mean=grads.replace(means, absent),
+            mean=grads.replace(means, others),
             inner_state=inner_state,
         )
         out = addable(grads.replace(zeroed_if(~runs, x) for x in means))
@@ -105,76 +122,26 @@ def accumulate(
     return transformation(init, update)
 
 
-def microbatch_mean(
-    fun: Callable[[Batch], T], batches: Batch, weights: ArrayLike | None = None
-) -> T:
-    """The weighted mean of `fun` over microbatches, taken one at a time. Slices stay sparse.
+def _is_zero(x: jax.Array) -> jax.Array:
+    return meshes.count_true(x.any()) == 0
 
-    Dense leaves are summed in place, in float32 or wider. The `IndexedSlices` of all the
-    microbatches are kept side by side, which stands for their sum.
 
-    Args:
-        fun: From one microbatch to a tree, such as a loss and its gradients.
-        batches: A tree of arrays whose first axis counts the microbatches.
-        weights: How much each counts; equally by default. One whose weight is not positive adds
-            nothing.
+def _left_alone(
+    idle: dict[str, jax.Array], new: Tree, old: Tree, init: Callable[[Tree], Tree], weights: Leaves
+) -> Tree:
+    """The new state, as if each leaf that is `idle` had had `None` for its gradient.
 
-    Returns:
-        A tree like the result of `fun`. A leaf that is not a float is that of the last microbatch.
-
-    Raises:
-        ValueError: If there is not one weight for each microbatch.
-
-    Examples:
-        >>> grad = optaxx.sparse_value_and_grad(lambda table, ids: table[ids].mean(), True)
-        >>> _, mean = microbatch_mean(lambda ids: grad(jnp.ones(3), ids), jnp.array([[0], [2]]))
-        >>> print(mean.to_dense())
-        [0.5 0.  0.5]
+    Whether a leaf had a gradient earlier in the window is known only at run time. So it is always
+    given one, and its state is put back here. A deferred optimizer's stamps go on, as for `None`.
     """
-    if not (count := min((len(x) for x in jax.tree.leaves(batches)), default=0)):
-        raise ValueError("batches must hold at least one microbatch.")
-    shares = _weights("weights", jnp.ones(count) if weights is None else weights, (count,))
-    shares /= jnp.where(shares.any(), shares.sum(), 1)
-    fun = jax.jit(fun)  # So that it is traced once.
-    shapes = jax.eval_shape(fun, jax.tree.map(lambda x: x[0], batches))
-    flat, structure = jax.tree.flatten(shapes, is_leaf=is_sparse)
-    start = [None if is_sparse(x) else _zeros_like(x) for x in flat]
-
-    def add(total: Tree, x: Tree) -> Tree:
-        return widen(total) + widen(x) if is_float(x) else x
-
-    def step(sums: list[Tree], item: tuple[Batch, jax.Array]) -> tuple[list[Tree], list[Tree]]:
-        batch, share = item
-        leaves = Leaves(structure.flatten_up_to(fun(batch)))
-        terms = leaves.replace(_dropped_if(share == 0, scaled(x, share)) for x in leaves)
-        pairs = list(zip(sums, terms, strict=True))
-        sums = [None if is_sparse(x) else add(total, x) for total, x in pairs]
-        return sums, [x if is_sparse(x) else None for _, x in pairs]
-
-    sums, stacks = jax.lax.scan(step, start, (batches, shares))
-    return structure.unflatten(x if y is None else y for x, y in zip(sums, stacks, strict=True))
-
-
-def _dropped_if(condition: jax.Array, x: Leaf) -> Leaf:
-    """Zeros in place of `x`. Slices then list no row, which `lazy` would step."""
-
-    def drop(a: jax.Array) -> jax.Array:
-        return jnp.where(condition, 0 if is_float(a) else gather_scatter.PADDING, a)
-
-    return map_arrays(drop, x) if is_sparse(x) else drop(x)
-
-
-def _zeros_like(x: jax.ShapeDtypeStruct) -> Tree:
-    if x.dtype == jax.dtypes.float0:
-        return np.zeros(x.shape, x.dtype)
-    return jnp.zeros_like(x, wide_dtype(x))
-
-
-def _weights(name: str, value: object, shape: tuple[int, ...]) -> jax.Array:
-    weights = jnp.asarray(value, jnp.float32)
-    if weights.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, got {weights.shape}.")
-    return jnp.where(weights > 0, weights, 0)
+    stamps = search.in_fields(old, lambda state: search.traits_of(state).steps)
+    arrays, structure = jax.tree.flatten(new)
+    rows = zip(row_axes.owners(old, init, weights), jax.tree.leaves(old), stamps, strict=True)
+    for j, (owner, before, is_stamp) in enumerate(rows):
+        name = None if owner is None or owner.weight is None else weights.names[owner.weight]
+        if name in idle and not is_stamp:
+            arrays[j] = jnp.where(idle[name], before, arrays[j])
+    return structure.unflatten(arrays)
 
 
 def _refuse_to_densify(grads: Leaves, inner_state: Tree) -> None:

@@ -1,19 +1,6 @@
-"""A moving average of the weights.
-
-A row's average is brought up to date only when the row is about to move. The row has had the same
-weights since it last moved, so `n` steps of the average come to one step with the product of their
-decays:
-
-    average = weights + (decay_1 * ... * decay_n) * (average - weights)
-
-A clock holds the sum of `-log(decay)` over all steps, and each row notes the clock's reading when
-it is brought up to date. The product is `exp(then - now)`. The clock is two integers, a whole
-number and a fraction, since a float would lose the small differences in a long run.
-"""
+"""A moving average of the weights. `weight_average` says how it is stored."""
 
 import functools
-import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +8,7 @@ import optax
 
 from optaxx._arguments import check_precise
 from optaxx._backends import cpu
-from optaxx._dtypes import finite_part, is_half
+from optaxx._dtypes import is_half
 from optaxx._hints.derived_weights import weight_rows
 from optaxx._hints.skipped_step import Skip
 from optaxx._state import search
@@ -29,16 +16,15 @@ from optaxx._state.classes import AverageState, SkipState, SpikeState
 from optaxx._state.order_check import check_order
 from optaxx._state.traits import Does
 from optaxx._state.wrapping import as_inner, transformation
-from optaxx._storage import precise_weights
+from optaxx._storage import precise_weights, weight_average
 from optaxx._storage.precise_weights import Weight
+from optaxx._storage.rounding_noise import Seed
+from optaxx._storage.weight_average import Average, first_clock, ticked
 from optaxx._tables import gather_scatter, map_rows
 from optaxx._tables.indexed_slices import is_sparse
 from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, by_path, entries, zeros
 from optaxx._types import Scalar, T, Tree
-
-_BITS = 30  # Of the clock's fraction.
-_LONG = 32  # After this many on the clock, nothing is left of an average.
 
 
 def average_weights(
@@ -87,8 +73,7 @@ def average_weights(
         wholes, parts = (
             by_path({k: gather_scatter.counters(w) for k, w in weights.items()}) for _ in "ab"
         )
-        # Every row was last averaged long ago, so its average is its weight, even if loaded later.
-        count, clock = jnp.zeros((), jnp.int32), jnp.array([_LONG, 0], jnp.int32)
+        count, clock = jnp.zeros((), jnp.int32), first_clock()
         state = AverageState(count, clock, zeros(params), wholes, parts, checked.init(params))
         _skip_inside(state.inner_state)
         return check_order(state)
@@ -99,15 +84,15 @@ def average_weights(
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
         steps, outside = Leaves(out, params), Skip.of(state)
         inside, extras = _skip_inside(inner_state), precise_weights.extras(state.inner_state)
-        skip = inside if outside.flag is None else outside
+        skip, seed = inside if outside.flag is None else outside, Seed(state.count, 0)
 
         def on_rows(
-            weight: Weight, block: map_rows.Block, old: _Average
-        ) -> tuple[jax.Array, _Average]:
+            weight: Weight, block: map_rows.Block, old: Average
+        ) -> tuple[jax.Array, Average]:
             at = block.rows
             rest = None if weight.extra is None else at.take(weight.extra)
             weights = Weight(weight_rows(weight.value, at), rest).precise()
-            new = jax.tree.map(at.take, old).until(state.clock, weights)
+            new = jax.tree.map(at.take, old).until(state.clock, weights, seed)
             new = jax.tree.map(lambda x, y: skip.put(x, at, y), old, new)
 
             def afterwards(step: jax.Array) -> jax.Array:
@@ -121,17 +106,17 @@ def average_weights(
         moves = list(steps)
         for i, (name, step) in enumerate(zip(steps.names, steps, strict=True)):
             weight = Weight(values[i], extras.get(name))
-            old = _Average(averages[i], wholes[name], parts[name])
+            old = Average(averages[i], wholes[name], parts[name])
             if is_sparse(step) and step.axis == 0:
                 moves[i], new = map_rows.visit(
                     functools.partial(on_rows, weight), step, old.value, old
                 )
             else:
-                new = jax.tree.map(skip.keep, old.until(state.clock, weight.precise()), old)
+                new = jax.tree.map(skip.keep, old.until(state.clock, weight.precise(), seed), old)
             averages[i], wholes[name], parts[name] = new
         new_state = AverageState(
             count=inside.keep(optax.safe_increment(state.count), state.count),
-            clock=inside.keep(_ticked(state.clock, decay_at(state.count)), state.clock),
+            clock=inside.keep(ticked(state.clock, decay_at(state.count)), state.clock),
             average=steps.replace(averages, state.average),
             seen_whole=wholes or state.seen_whole,
             seen_part=parts or state.seen_part,
@@ -168,46 +153,14 @@ def averaged_weights(params: T, opt_state: Tree) -> T:
     out = {name: w.precise() for name, w in weights.items() if is_half(w.value)}
     seen = set()
     for state, _ in found:
-        paths.require_owners(averages := paths.named(state.average), paths.named(params))
-        for name, value in averages.items():
+        paths.require_owners(paths.named(state.average), paths.named(params))
+        for name, old in weight_average.averages(state).items():
             if name in seen:
                 raise ValueError(f"opt_state has two averages of {name!r}. Pass a part of it.")
             seen.add(name)
-            old = _Average(value, entries(state.seen_whole)[name], entries(state.seen_part)[name])
             w = weights[name].precise()
             out[name] = jnp.where(jnp.isinf(w), w, old.until(state.clock, w).value)
     return paths.updated(params, out)
-
-
-class _Average(NamedTuple):
-    """The average of some rows, and the clock's reading when each was last up to date."""
-
-    value: jax.Array
-    whole: jax.Array
-    part: jax.Array
-
-    def until(self, clock: jax.Array, weights: jax.Array) -> "_Average":
-        """Brought up to date, if the rows have had these weights since."""
-        whole, part = clock[0] - self.whole, clock[1] - self.part
-        borrow = part < 0
-        real = jnp.finfo(self.value.dtype).dtype
-        time = (whole - borrow).astype(real) + (part + (borrow << _BITS)).astype(real) / 2**_BITS
-        share = jnp.where(time < _LONG, -jnp.expm1(-time), 1)
-        share = jnp.expand_dims(share, tuple(range(share.ndim, weights.ndim)))
-        value = self.value + share * (finite_part(weights) - self.value)
-        # No part is negative. Readings that depend on the old ones can overwrite them in place.
-        now = (jnp.where(self.part < 0, old, new) for old, new in zip(self[1:], clock, strict=True))
-        return _Average(value.astype(self.value.dtype), *now)
-
-
-def _ticked(clock: jax.Array, decay: Scalar) -> jax.Array:
-    if isinstance(decay, jax.Array):
-        time = jnp.clip(-jnp.log(decay), 0, _LONG)
-    else:
-        time = min(-math.log(decay), _LONG) if decay else _LONG
-    whole, part = (jnp.round(x).astype(jnp.int32) for x in (time // 1, time % 1 * 2**_BITS))
-    part += clock[1]
-    return jnp.stack([clock[0] + whole + (part >> _BITS), part % 2**_BITS])
 
 
 def _skip_inside(inner_state: Tree) -> Skip:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._dtypes import is_float, wide_dtype
+from optaxx._dtypes import is_float, is_float8, wide_dtype
 from optaxx._state.classes import TrainOnlyState
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
@@ -74,7 +74,7 @@ def no_step(x: Leaf) -> Leaf:
     """An update for a leaf like `x`. It is minus zero, which changes not even a zero's sign."""
     if is_sparse(x):
         return IndexedSlices([], jnp.zeros(0, wide_dtype(x)), x.shape, x.axis)
-    return jnp.full_like(x, -0.0, wide_dtype(x))
+    return jnp.full_like(x, -0.0, x.dtype if is_float8(x) else wide_dtype(x))
 
 
 def _without(frozen: list[bool], tree: Tree) -> Tree:

@@ -11,7 +11,7 @@ import optax
 from jax.typing import ArrayLike
 
 from optaxx._arguments import check_number
-from optaxx._dtypes import is_float, shape_of
+from optaxx._dtypes import is_float, is_float8, shape_of
 from optaxx._state.classes import DEFERRED, FrozenState, LayerRatesState, PruneState
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import (
@@ -205,7 +205,8 @@ def _frozen() -> optax.GradientTransformation:
     def update(
         updates: Tree, state: FrozenState, params: Tree = None, **extra: object
     ) -> tuple[Tree, FrozenState]:
-        leaves = Leaves(updates)
-        return leaves.replace(map(no_step, leaves)), state
+        grads = Leaves(updates)
+        pairs = zip(grads, grads if params is None else grads.matching(params), strict=True)
+        return grads.replace(no_step(w if is_float8(w) else g) for g, w in pairs), state
 
     return transformation(lambda params: FrozenState(), update)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._arguments import check_integer, check_number
+from optaxx._arguments import DefaultFloat, DefaultInt, check_alias, check_integer, check_number
 from optaxx._dtypes import distance, like, widen
 from optaxx._hints.skipped_step import Skip
 from optaxx._state import classes, search
@@ -16,6 +16,8 @@ from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, per_weight
 from optaxx._types import Scalar, Tree
 
+_PERIOD, _ALPHA = DefaultInt(5), DefaultFloat(0.5)
+
 
 def lookahead(
     inner: optax.GradientTransformation | optax.MultiSteps | None = None,
@@ -23,8 +25,8 @@ def lookahead(
     slow_step_size: Scalar | None = None,
     reset_state: bool = False,
     *,
-    period: int | jax.Array = 5,
-    alpha: Scalar = 0.5,
+    period: int | jax.Array = _PERIOD,
+    alpha: Scalar = _ALPHA,
     fast_optimizer: optax.GradientTransformation | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Every `period` steps, keeps only `alpha` of the distance just travelled.
@@ -44,8 +46,8 @@ def lookahead(
         sync_period: Optax's name for `period`, which it replaces.
         slow_step_size: Optax's name for `alpha`, which it replaces.
         reset_state: Whether `inner` starts afresh after each sync, with its step counts.
-        period: The steps between syncs.
-        alpha: In [0, 1].
+        period: The steps between syncs; 5 by default.
+        alpha: In [0, 1]; 0.5 by default.
         fast_optimizer: Optax's name for `inner`.
 
     Returns:
@@ -63,8 +65,8 @@ def lookahead(
     if (given := inner or fast_optimizer) is None or (inner and fast_optimizer):
         raise TypeError("lookahead needs one optimizer, as inner or as fast_optimizer.")
     checked = as_inner("inner", given)
-    period = period if sync_period is None else sync_period
-    alpha = alpha if slow_step_size is None else slow_step_size
+    period = check_alias("period", period, "sync_period", sync_period)
+    alpha = check_alias("alpha", alpha, "slow_step_size", slow_step_size)
     period = check_integer("period", period, at_least=1)
     alpha = check_number("alpha", alpha, at_least=0, at_most=1)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optaxx._arguments import check_integer, check_number
+from optaxx._backends.eager_cond import either
 from optaxx._dtypes import widen
 from optaxx._hints.derived_weights import weight_rows
 from optaxx._hints.skipped_step import Skip
@@ -16,7 +17,6 @@ from optaxx._state import search
 from optaxx._state.classes import PruneState
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
-from optaxx._structure.eager_cond import either
 from optaxx._structure.percentile import threshold
 from optaxx._tables import map_rows
 from optaxx._tables.indexed_slices import Leaf, dense, is_sparse

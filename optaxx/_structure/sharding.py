@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from optaxx._arguments import check_choice
 from optaxx._backends import meshes
+from optaxx._state.microbatches import fill_absent
 from optaxx._state.row_axes import owners
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._tables.indexed_slices import Leaf, is_sparse
@@ -91,6 +92,7 @@ def shard_state(
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra: object
     ) -> tuple[Tree, Tree]:
+        updates, extra = fill_absent(updates, state, params, extra)
         grads = Leaves(updates, params)
         weights = grads.weights("shard_state")
         updates = grads.replace(map(split, grads, weights) if explicit else grads)

@@ -177,7 +177,7 @@ class IndexedSlices:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Scalar) -> "IndexedSlices":
-        return self * (1 / divisor)
+        return self * (1 / (widen(divisor) if is_half(divisor) else divisor))
 
     def __repr__(self) -> str:
         if not hasattr(self._keys, "shape") or not hasattr(self._slices, "dtype"):

@@ -48,6 +48,16 @@ class Leaves(Generic[T]):
         flat = paths.flatten(self._tree)
         return [paths.dotted(flat[i][0]) for i in self._places]
 
+    @cached_property
+    def are_gradients(self) -> list[bool]:
+        """False for Flax's float8 statistics, whose "gradient" is their next value."""
+        return ["_overwrite_with_gradient" not in name.split(".") for name in self.names]
+
+    def only_gradients(self, new: Iterable[Leaf]) -> list[Leaf]:
+        """`new`, but with the old leaf wherever that is not a gradient."""
+        rows = zip(self.are_gradients, new, self, strict=True)
+        return [x if is_gradient else old for is_gradient, x, old in rows]
+
     def weights(self, needed_by: str) -> list[jax.Array]:
         """The parameter of each leaf."""
         if self._weights is None:

@@ -29,7 +29,9 @@ def sums_of_squares(leaves: Iterable[Leaf]) -> list[jax.Array]:
 
 def norm(squares: Sequence[jax.Array]) -> jax.Array:
     """The norm of several leaves together, from their `sums_of_squares`."""
-    return root(jnp.stack(squares).sum()) if squares else jnp.zeros((), jnp.float32)
+    total = jnp.stack(squares).sum() if squares else jnp.zeros((), jnp.float32)
+    # For a lone scalar, XLA would turn the root of its square into `abs`, and hide an overflow.
+    return jnp.where(jnp.isinf(total), total, root(total))
 
 
 def over_shards(partial: jax.Array) -> jax.Array:

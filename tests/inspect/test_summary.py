@@ -47,3 +47,20 @@ def test_half_precision_weights_that_lose_small_steps_are_named(wrap):
     assert "weights: 'kernel'. Use" in ox.summary(tx, h.tree(0, jnp.bfloat16))
     assert "rounded" not in ox.summary(wrap(tx), h.tree(0, jnp.bfloat16))
     assert "rounded" not in ox.summary(tx, h.tree())
+
+
+@pytest.mark.parametrize("wrap", [ox.accumulate, optax.MultiSteps])
+def test_a_long_window_does_not_look_frozen(wrap):
+    tx, params = (
+        ox.adamw(optax.linear_schedule(0, 0.1, 9), weight_decay=0.1),
+        h.tree(0, jnp.bfloat16),
+    )
+    assert rows(wrap(tx, 100), params)["kernel"][1:3] == ["dense", "yes"]
+    assert "Small steps are rounded away" in ox.summary(wrap(tx, 100), params)
+
+
+def test_shapes_can_stand_in_for_the_weights():
+    tx, params = ox.master_weights(ox.lazy(ox.adamw(0.1))), h.tree(0, jnp.bfloat16)
+    shapes = jax.eval_shape(lambda: params)
+    assert ox.summary(tx, shapes, sparse="table") == ox.summary(tx, params, sparse="table")
+    assert rows(ox.prune(tx, 50), shapes)["kernel"][3] == "?"

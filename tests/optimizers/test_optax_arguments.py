@@ -2,6 +2,7 @@
 
 import inspect
 
+import chex
 import jax.numpy as jnp
 import optax
 import pytest
@@ -58,3 +59,29 @@ def test_a_moments_own_dtype():
     assert [optax.tree.get(state, x).dtype for x in ("mu", "nu")] == ["bfloat16", "float32"]
     with pytest.raises(ValueError, match="accumulator_dtype must be"):
         ox.sgd(0.1, 0.9, accumulator_dtype=jnp.float16)
+
+
+@pytest.mark.parametrize(
+    ("make", "both", "ignored"),
+    [
+        (ox.lookahead, {"sync_period": 2, "period": 5}, "period"),
+        (ox.lookahead, {"slow_step_size": 0.1, "alpha": 0.2}, "alpha"),
+        (
+            lambda _, **x: ox.sgd(0.1, 0.9, **x),
+            {"accumulator_dtype": "bfloat16", "state_dtype": "int8"},
+            "state_dtype",
+        ),
+    ],
+)
+def test_two_values_for_one_setting_are_reported(make, both, ignored):
+    with pytest.warns(UserWarning, match=f"so {ignored} is ignored"):
+        make(ox.sgd(0.1), **both)
+
+
+def test_mu_dtype_may_be_complex():
+    w = jnp.array([1 + 2j, -3j])
+    ours, stock = (
+        h.run(adam(0.1, mu_dtype=jnp.complex64), w, [w, 1j * w])[0]
+        for adam in (ox.adam, optax.adam)
+    )
+    chex.assert_trees_all_close(ours, stock, rtol=1e-5)

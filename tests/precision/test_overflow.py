@@ -166,3 +166,9 @@ def test_a_wrapper_that_swaps_two_states_is_still_undone():
     tx, good = ox.skip_nonfinite(optax.GradientTransformation(pair.init, update)), h.tree(1)
     (_, before), (_, after) = h.history(tx, h.tree(), [good, optax.tree.scale(jnp.nan, good)])
     chex.assert_trees_all_equal(before.inner_state, after.inner_state)
+
+
+def test_state_that_starts_as_an_integer_is_not_truncated():
+    rule = optax.GradientTransformation(lambda w: 0, lambda g, s, w=None: (g, s + 0.1 * g.sum()))
+    tx, w = ox.skip_nonfinite(rule), jnp.ones(1)
+    h.assert_close(tx.update(w, tx.init(w), w)[1].inner_state, 0.1)

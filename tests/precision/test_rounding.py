@@ -34,9 +34,9 @@ def every_value(dtype):
 @wrappers
 @pytest.mark.parametrize("start", [1.0, -0.3, 2.0**-14, 1e-6])  # Float16's subnormals too.
 def test_steps_far_below_the_last_digit_add_up(wrap, dtype, start):
-    w = jnp.full(4096, start, dtype)
+    w = jnp.full(16384, start, dtype)
     digit = abs(float(jnp.nextafter(w[0], jnp.zeros((), dtype))) - float(w[0]))
-    end = ox.get_master_weights(*repeat(wrap(optax.sgd(digit / 1024)), w, jnp.ones(4096), 1024))
+    end = ox.get_master_weights(*repeat(wrap(optax.sgd(digit / 1024)), w, jnp.ones(16384), 1024))
     assert (float(w[0]) - np.mean(end, dtype=float)) / digit == pytest.approx(1, abs=0.05)
 
 
@@ -146,3 +146,28 @@ def test_a_later_rate_is_refused(wrap):
     tx = ox.skip_nonfinite(optax.chain(wrap(ox.scale_by_adam()), ox.scale_by_learning_rate(0.1)))
     with pytest.raises(ValueError, match="takes to be final"):
         tx.init(h.tree(0, jnp.bfloat16))
+
+
+@wrappers
+@pytest.mark.parametrize(
+    "guard",
+    [ox.skip_spikes, ox.skip_nonfinite, lambda tx: ox.skip_nonfinite(ox.accumulate(tx, 1))],
+)
+def test_a_step_that_is_skipped_inside_leaves_no_trace_in_the_noise(wrap, guard):
+    tx, w = wrap(guard(ox.sgd(1e-4))), jnp.ones(256, jnp.bfloat16)
+    skipped, plain = (h.run(tx, w, grads) for grads in ([w, w * jnp.nan, w], [w, w]))
+    chex.assert_trees_all_equal(ox.get_master_weights(*skipped), ox.get_master_weights(*plain))
+
+
+@pytest.mark.parametrize(("wrap", "digit"), [(ox.stochastic_rounding, 2**-7), (MASTER_24, 2**-15)])
+def test_each_weight_moves_rightly_when_every_round_starts_with_a_new_count(wrap, digit):
+    tx, w = wrap(ox.sgd(1.0)), jnp.full(256, 1.5, jnp.bfloat16)
+    steps = np.random.default_rng(0).uniform(0.05, 0.15, (400, 256)).astype(np.float32)
+
+    def one_round(carry, step):
+        return h.stepper(tx)(carry[0], carry[1]._replace(count=jnp.int32(0)), step * digit), None
+
+    end = jax.lax.scan(one_round, (w, tx.init(w)), steps)[0]
+    moved = (1.5 - ox.get_master_weights(*end)) / digit
+    assert moved.mean() == pytest.approx(40, rel=0.05)
+    assert moved.min() > 10 and moved.max() < 80

@@ -129,3 +129,15 @@ def test_the_gradient_has_one_row_for_each_bag(bag, dtype):
     slices = jax.eval_shape(grad, table)[1]
     assert sum(x.size for x in jax.tree.leaves(slices)) <= 32 * 64 + 2 * ids.size
     assert slices.dtype == dtype
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("shape", [(4096, 1), (1, 4096), (64, 64)])
+def test_a_half_precision_tables_gradient_is_summed_in_float32(dtype, shape):
+    def loss(table):
+        return ox.embedding_bag(table, jnp.zeros(shape, int)).sum()
+
+    table = jnp.zeros((4, 2), dtype)
+    sparse = jax.jit(ox.sparse_value_and_grad(loss, True))(table)[1]
+    for grad in (jax.jit(jax.grad(loss))(table), h.densify(sparse)):
+        assert (grad.dtype, grad[:2, 0].tolist()) == (dtype, [4096, 0])

@@ -194,3 +194,54 @@ def test_stochastic_rounding_does_not_depend_on_the_order_of_the_ids():
     ids, values = jnp.arange(16), h.tree(1)["table"]
     a, b = (ox.IndexedSlices(ids[::s], values[::s], table.shape) for s in (1, -1))
     chex.assert_trees_all_equal(h.run(tx, table, [a]), h.run(tx, table, [b]))
+
+
+def then(rule, fn):
+    return optax.chain(rule, optax.stateless_with_tree_map(lambda x, _: fn(x)))
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        optax.contrib.muon(0.1),
+        then(optax.trace(0.9), lambda x: jnp.linalg.qr(x)[0]),
+        then(optax.identity(), lambda x: x.cumsum(0)),
+    ],
+    ids=["muon", "qr", "cumsum"],
+)
+def test_a_rule_that_mixes_rows_is_refused(rule):
+    tx, w, g = ox.lazy(rule), h.tree()["table"], h.sparse_gradients(1)[0]["table"]
+    with pytest.raises(ValueError, match="mixes a table's rows"):
+        jax.eval_shape(tx.update, g, tx.init(w), w)
+
+
+def test_a_product_over_the_gradients_rows_alone_is_exact():
+    rule, g = then(optax.identity(), lambda x: x @ (x.T @ x)), h.sparse_gradients(1)[0]["table"]
+    w = h.tree()["table"]
+    h.assert_close(h.run(ox.lazy(rule), w, [g])[0], h.run(rule, w, [g.to_dense()])[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        optax.scale_by_rms(eps=0.0),
+        optax.scale_by_adam(eps=0.0),
+        optax.GradientTransformation(
+            jnp.ones_like, lambda g, v, _: (g / jnp.sqrt(v + g**2), v + g**2)
+        ),
+    ],
+    ids=["rms", "adam", "custom"],
+)
+def test_padding_does_not_turn_a_norm_into_nan(rule):
+    tx, w = ox.lazy(optax.chain(rule, optax.clip_by_global_norm(1))), jnp.zeros((4, 2))
+    end, _ = h.run(tx, w, [ox.IndexedSlices([1, 1], jnp.ones((2, 2)), w.shape)])
+    h.assert_close(end, np.array([0, 0.5**0.5, 0, 0])[:, None] * np.ones(2))
+
+
+def test_rows_of_integer_state_that_become_floats_are_refused():
+    rule = optax.GradientTransformation(
+        lambda w: jnp.zeros(w.shape, int), lambda g, s, _: (g, s + g)
+    )
+    tx, w = ox.lazy(rule), jnp.zeros(4)
+    with pytest.raises(TypeError, match="turns int32 state into float32"):
+        tx.update(ox.IndexedSlices([1], [0.5], w.shape), tx.init(w), w)

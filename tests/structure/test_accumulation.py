@@ -46,15 +46,56 @@ def test_an_overflow_costs_one_microbatch():
     assert ox.metrics(state)["skipped_steps"] == 1
 
 
-def test_a_flush_is_not_lost_to_an_overflow():
+@pytest.mark.parametrize(
+    ("guard", "bad"),
+    [(ox.skip_nonfinite, jnp.inf), (lambda tx: ox.skip_spikes(tx, history=5), 100)],
+    ids=["overflow", "spike"],
+)
+def test_a_skipped_microbatch_still_flushes_its_window(guard, bad):
     grads = h.gradients(2)
-    grads[1]["bias"] *= jnp.inf
-    tx = ox.skip_nonfinite(ox.accumulate(INNER, 4))
-    end, state = train(tx, grads, [2.0, 1.0], flushes=[1])
-    chex.assert_trees_all_equal(end, h.tree())
-    assert ox.metrics(state)["microbatches"] == 1
-    end, _ = train(tx, [*grads, grads[0]], [2.0, 1.0, 0.0], flushes=[1, 2])
+    grads[1]["bias"] *= bad
+    end, state = train(guard(ox.accumulate(INNER, 4)), grads, [2.0, 1.0], flushes=[1])
     h.assert_close(end, h.run(INNER, h.tree(), grads[:1])[0])
+    assert ox.metrics(state)["microbatches"] == 0
+
+
+def test_a_guard_judges_weight_zero_as_usual_if_another_rule_gets_that_gradient():
+    tx = ox.skip_nonfinite(optax.chain(ox.scale_by_adam(), ox.accumulate(INNER, 2)))
+    _, state = train(tx, [optax.tree.full_like(h.tree(), jnp.nan)], [0.0])
+    assert (ox.metrics(state)["skipped_steps"], ox.metrics(state)["microbatches"]) == (1, 0)
+
+
+def test_an_empty_microbatch_is_no_overflow_to_anything():
+    tx = ox.track_leaf_norms(ox.dynamic_loss_scale(ox.accumulate(INNER, 2), growth_interval=2))
+    _, state = train(tx, [optax.tree.full_like(h.tree(), jnp.nan)] * 2, [0.0, 0.0])
+    assert (ox.metrics(state)["loss_scale"], ox.metrics(state)["skipped_steps"]) == (2**14, 0)
+    assert not any(ox.leaf_norms(state)["overflowed"].values())
+
+
+def test_two_nested_windows_are_one_longer_one():
+    grads, weights = h.gradients(11), [3.0, 3.0, 1.0, 1.0, 0.0, 0.0, 2.0, 5.0, 1.0, 4.0, 0.0]
+    nested, flat = (
+        train(tx, grads, weights, flushes=[10])
+        for tx in (ox.accumulate(ox.accumulate(INNER, 2), 2), ox.accumulate(INNER, 4))
+    )
+    h.assert_close(nested[0], flat[0])
+    assert ox.metrics(nested[1])["step"] == 3
+
+
+@pytest.mark.parametrize("rule", [ox.adamw, ox.deferred_adam])
+def test_a_window_that_ends_with_none_loses_nothing_and_leaves_an_unused_leaf_alone(rule):
+    inner = rule(0.1, weight_decay=0.1)
+    tx, params = ox.master_weights(ox.accumulate(inner, 2)), h.tree(0, jnp.bfloat16)
+    grads = h.tree(1) | {"table": None}
+    end, state = ox.catch_up(*h.run(tx, params, [grads, grads | {"bias": None}]))
+    start, halved = optax.tree.cast(params, "float32"), grads | {"bias": grads["bias"] / 2}
+    updates = jax.jit(inner.update)(halved, inner.init(start), start)[0] | {"table": 0}
+    h.assert_close(ox.get_master_weights(end, state), optax.apply_updates(start, updates))
+
+
+def test_microbatch_mean_leaves_out_weights_that_are_not_finite_and_takes_huge_ones():
+    weights = jnp.array([3e38, 3e38, jnp.inf, jnp.nan])
+    h.assert_close(ox.microbatch_mean(lambda x: x, jnp.arange(4.0), weights), 0.5)
 
 
 def test_a_window_without_tokens_takes_no_step():

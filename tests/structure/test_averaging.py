@@ -104,3 +104,27 @@ def test_what_would_be_wrong_is_refused(tx, message):
 def test_a_decay_out_of_range_is_refused():
     with pytest.raises(ValueError, match="decay must be"):
         ox.average_weights(LAZY, 1.5)
+
+
+@pytest.mark.parametrize("start", [1000.0, -1024.0, 1000j])
+def test_a_slow_average_does_not_stall_in_float32(start):
+    tx, gap = ox.average_weights(ox.sgd(1.0), 0.9999), start / 4096
+    grads = jnp.zeros((20_000, 1), type(start)).at[0].set(-gap)
+    share = (ox.averaged_weights(*h.scan(tx, jnp.full(1, start), grads)).item() - start) / gap
+    assert share == pytest.approx(1 - 0.9999**20_000, abs=0.03)
+
+
+def test_the_average_of_a_constant_weight_is_that_weight():
+    tx, w = ox.average_weights(ox.sgd(1.0), 0.9999), jnp.array([1.0, 0.0, -0.3])
+    assert ox.averaged_weights(*h.scan(tx, w, jnp.zeros((1000, 3)))).tolist() == w.tolist()
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_setting_the_weights_leaves_the_average_as_it_was_unless_no_step_was_taken(sparse):
+    tx, w = ox.master_weights(ox.average_weights(ox.sgd(0.1), 0.9)), jnp.ones((2, 1), jnp.bfloat16)
+    g, new = ox.IndexedSlices([1], [[1.0]], w.shape), jnp.full((2, 1), 5.0)
+    run = h.run(tx, w, [g if sparse else g.to_dense()] * 20)
+    h.assert_close(
+        ox.averaged_weights(*ox.set_master_weights(*run, new)), ox.averaged_weights(*run)
+    )
+    h.assert_close(ox.averaged_weights(*ox.set_master_weights(w, tx.init(w), new)), new)

@@ -102,3 +102,10 @@ def test_stock_arithmetic_raises(tx):
 def test_stock_zeroing_lists_no_row():
     g, _ = optax.set_to_zero().update(IndexedSlices([1], [1.0], (3,)), ())
     assert g.indices.tolist() == [3]
+
+
+@pytest.mark.parametrize("divisor", [jnp.float16(1e-5), np.float16(1e-5), jnp.bfloat16(3)])
+def test_a_half_precision_divisor_is_widened_first(divisor):
+    h.assert_close(
+        (IndexedSlices([0], [1e-6], (1,)) / divisor).values, 1e-6 / float(divisor), atol=0
+    )

@@ -34,8 +34,8 @@ class SkipState(NamedTuple):
 class SpikeState(NamedTuple):
     skipped: jax.Array  # Whether the last step was.
     spikes: jax.Array
-    in_a_row: jax.Array
-    seen: jax.Array  # How many norms the mean covers.
+    in_a_row: jax.Array  # Spikes, or if it is negative, norms far below the mean.
+    seen: jax.Array  # How many norms, and in its top bits, how many recent runs of spikes.
     mean_norm: jax.Array
     inner_state: Tree
 
@@ -43,7 +43,10 @@ class SpikeState(NamedTuple):
         return Traits(
             Does.SKIPS,
             bans=order_rules.OVERFLOW_CHECK,
-            metrics=lambda: {"spike": self.in_a_row > 0, "skipped_spikes": self.spikes},
+            metrics=lambda: {
+                "spike": self.skipped & (self.in_a_row > 0),
+                "skipped_spikes": self.spikes,
+            },
             keeps="the history of skip_spikes",
         )
 
@@ -90,7 +93,7 @@ class MasterState(NamedTuple):
 
 @state
 class RoundingState(NamedTuple):
-    count: jax.Array  # It seeds the noise.
+    count: jax.Array  # Steps applied, which seed the noise.
     correction: Tree  # The third byte of each 24-bit weight, and `None` for any other.
     inner_state: Tree
 

@@ -1,0 +1,112 @@
+"""How a moving average of the weights is stored, so that idle rows cost nothing.
+
+A row's average is brought up to date only when the row is about to move. The row has had the same
+weights since it last moved, so `n` steps of the average come to one step with the product of their
+decays:
+
+    average = weights + (decay_1 * ... * decay_n) * (average - weights)
+
+A clock holds the sum of `-log(decay)` over all steps, and each row notes the clock's reading when
+it is brought up to date. The product is `exp(then - now)`. The clock is two integers, a whole
+number and a fraction, since a float would lose the small differences in a long run.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optaxx._dtypes import finite_part
+from optaxx._state.classes import AverageState
+from optaxx._storage.precise_weights import Weight
+from optaxx._storage.rounding_noise import Seed
+from optaxx._trees import paths
+from optaxx._trees.leaves import entries
+from optaxx._types import Scalar
+
+_BITS = 30  # Of the clock's fraction.
+_LONG = 32  # After this many on the clock, nothing is left of an average.
+
+
+class Average(NamedTuple):
+    """The average of some rows, and the clock's reading when each was last up to date."""
+
+    value: jax.Array
+    whole: jax.Array
+    part: jax.Array
+
+    def until(self, clock: jax.Array, weights: jax.Array, seed: Seed | None = None) -> "Average":
+        """Brought up to date, if the rows have had these weights since.
+
+        With a `seed` it is rounded at random. Otherwise a slow average would stall: at a decay of
+        0.9999, a step is lost once the average is within 0.06% of the weight.
+        """
+        whole, part = clock[0] - self.whole, clock[1] - self.part
+        borrow = part < 0
+        real = jnp.finfo(self.value.dtype).dtype
+        time = (whole - borrow).astype(real) + (part + (borrow << _BITS)).astype(real) / 2**_BITS
+        share = jnp.where(time < _LONG, -jnp.expm1(-time), 1)
+        share = jnp.expand_dims(share, tuple(range(share.ndim, weights.ndim)))
+        change = (share * (finite_part(weights) - self.value)).astype(self.value.dtype)
+        if seed is None or real != jnp.float32:
+            value = self.value + change
+        else:  # One random number serves all the entries. The error is in float32's last digit.
+            value = _add_unbiased(self.value, change, (seed.bits(()) >> 8).astype(real) / 2**24)
+        # No part is negative. Readings that depend on the old ones can overwrite them in place.
+        now = (jnp.where(self.part < 0, old, new) for old, new in zip(self[1:], clock, strict=True))
+        return Average(value, *now)
+
+
+def first_clock() -> jax.Array:
+    """Every row was last averaged long ago, so its average is its weight, even if loaded later."""
+    return jnp.array([_LONG, 0], jnp.int32)
+
+
+def ticked(clock: jax.Array, decay: Scalar) -> jax.Array:
+    """The clock after one more step."""
+    if isinstance(decay, jax.Array):
+        time = jnp.clip(-jnp.log(decay), 0, _LONG)
+    else:
+        time = min(-math.log(decay), _LONG) if decay else _LONG
+    whole, part = (jnp.round(x).astype(jnp.int32) for x in (time // 1, time % 1 * 2**_BITS))
+    part += clock[1]
+    return jnp.stack([clock[0] + whole + (part >> _BITS), part % 2**_BITS])
+
+
+def averages(state: AverageState) -> dict[str, Average]:
+    """What is stored for each weight, by path."""
+    wholes, parts = entries(state.seen_whole), entries(state.seen_part)
+    return {k: Average(x, wholes[k], parts[k]) for k, x in paths.named(state.average).items()}
+
+
+def settled(state: AverageState, weights: Mapping[str, Weight]) -> AverageState:
+    """The state with every row up to date, so that the weights can be changed from outside."""
+    begun, new = (state.clock != first_clock()).any(), {}
+    for name, old in averages(state).items():
+        current = old.until(state.clock, weights[name].precise())
+        new[name] = jax.tree.map(lambda x, y: jnp.where(begun, x, y), current, old)
+    values, wholes, parts = ({name: x[k] for name, x in new.items()} for k in range(3))
+    return state._replace(
+        average=paths.updated(state.average, values),
+        seen_whole=wholes or state.seen_whole,
+        seen_part=parts or state.seen_part,
+    )
+
+
+@jax.custom_jvp
+def _add_unbiased(x: jax.Array, change: jax.Array, uniform: jax.Array) -> jax.Array:
+    """`x + change` in float32, rounded up or down so that it is right on average."""
+    if jnp.iscomplexobj(x):
+        parts = (_add_unbiased(f(x), f(change), uniform) for f in (jnp.real, jnp.imag))
+        return jax.lax.complex(*parts)
+    nearest = x + change
+    lost = change - (nearest - x)
+    # The next float on the side of the exact sum is one more or one less, as an integer.
+    outward = jnp.where((lost > 0) == (nearest > 0), 1, -1).astype(jnp.int32)
+    other = (nearest.view(jnp.int32) + outward).view(jnp.float32)
+    return jnp.where(abs(lost) > uniform * abs(other - nearest), other, nearest)
+
+
+_add_unbiased.defjvps(lambda dx, *_: dx, lambda dx, *_: dx, None)
