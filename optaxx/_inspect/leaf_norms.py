@@ -66,7 +66,7 @@ def track_leaf_norms(
         any_bad, old = jnp.array(bad).any(), entries(state.overflowed)
         columns = (
             sizes,
-            _norms(list(map(_change, grads.of(out), weights))),
+            _norms(list(map(_change, grads.of(out, "update"), weights))),
             _norms(list(map(finite_part, weights))),
             [jnp.where(any_bad, x, old[name]) for name, x in zip(grads.names, bad, strict=True)],
         )
@@ -76,7 +76,7 @@ def track_leaf_norms(
         )
         # No norm is negative. Unless a step waits for them, XLA copies the weights for the norms.
         waits = ((change < 0) | (size < 0) for change, size in zip(*columns[1:3], strict=True))
-        out = grads.replace(map(_unless, waits, grads.of(out)), out)
+        out = grads.replace(map(_unless, waits, grads.of(out, "update")), out)
         return out, LeafNormsState._make([*fields, inner_state])
 
     return transformation(init, update)

@@ -73,7 +73,7 @@ def summary(
 
     rows = [("path", "shape", "update", "decays", "pruned", "state")]
     for i, (name, w, step) in enumerate(
-        zip(leaves.names, leaves.arrays(), leaves.of(steps), strict=True)
+        zip(leaves.names, leaves.arrays(), leaves.of(steps, "update"), strict=True)
     ):
         rows.append(
             (
@@ -132,7 +132,11 @@ def _moves(optimizer: Inner, leaves: Leaves) -> list[jax.Array]:
         def step(carry: _Trial) -> _Trial:
             calls, moved, state = carry
             updates, state = optimizer.update(grads, state, weights, **extra)
-            return calls + 1, moved | jnp.array([x.any() for x in leaves.of(updates)], bool), state
+            return (
+                calls + 1,
+                moved | jnp.array([x.any() for x in leaves.of(updates, "update")], bool),
+                state,
+            )
 
         def goes_on(carry: _Trial) -> jax.Array:
             calls, moved, _ = carry

@@ -101,7 +101,8 @@ def dynamic_loss_scale(
         stuck = after.skipped & (scale <= jnp.float32(low))
         in_a_row = jnp.where(stuck, optax.safe_increment(state.stuck_steps), 0)
         scale = jnp.where(grow, jnp.minimum(scale * growth, high), scale)
-        scale = jnp.where(after.skipped, jnp.maximum(scale * backoff, low), scale)
+        # An imported scale may be below `min_scale`, and an overflow must not raise it.
+        scale = jnp.where(after.skipped, jnp.clip(scale * backoff, low, scale), scale)
         return updates, LossScaleState(
             loss_scale=scale.astype(jnp.float32),
             good_steps=jnp.where(grow, 0, good),

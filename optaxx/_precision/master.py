@@ -137,7 +137,7 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
             )
         # Each step becomes the distance from the stored weight to the new precise one, which
         # `apply_updates` then rounds.
-        steps: list[Leaf] = [*grads.of(out)]
+        steps: list[Leaf] = [*grads.of(out, "update")]
         last = None
         for i, weight in halves.items():
             seed = functools.partial(precise_weights.seed, state, grads.names[i])

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from optaxx._arguments import check_decay_rate, check_epsilon, check_optional, is_zero
 from optaxx._dtypes import like, root
 from optaxx._rules import moments, new_weights
-from optaxx._rules.elementwise import Formula, Step, elementwise
+from optaxx._rules.elementwise import Formula, Step
 from optaxx._rules.eps_placement import check_placement
 from optaxx._state.classes import AdamState
 from optaxx._types import Scalar
@@ -76,6 +76,4 @@ def scale_by_adam(
 
         return direction
 
-    slots = {"mu": moments.mean(b1), "nu": moments.mean_square(b2)}
-    make_state, own = moments.with_betas(AdamState, b1, b2), {"mu": ("mu_dtype", mu_dtype)}
-    return elementwise(make_state, slots, formula_at, state_dtype, own_dtypes=own)
+    return moments.adam_like(AdamState, (b1, b2), formula_at, state_dtype, mu_dtype)

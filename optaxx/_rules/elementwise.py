@@ -216,7 +216,7 @@ def _by_leaf(grads: Leaves, field: Tree) -> list[Stored]:
     """A field of the state as a list, with the scales of each leaf next to its codes."""
     if not isinstance(field, Quantized):
         return [*grads.matching(field)]
-    pairs = zip(grads.matching(field.codes), grads.optional(field.scales), strict=True)
+    pairs = zip(grads.matching(field.codes), grads.matching(field.scales), strict=True)
     return [x if scales is None else Quantized(x, scales) for x, scales in pairs]
 
 

@@ -2,34 +2,59 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from optaxx._dtypes import abs_square, like
 from optaxx._rules import new_weights
-from optaxx._rules.elementwise import Formula, Step
+from optaxx._rules.elementwise import Formula, Step, elementwise
+from optaxx._state.classes import AdamState, RAdamState
+from optaxx._state.wrapping import Inner, Transformation, as_inner, transformation
 from optaxx._storage.formats import Slot
-from optaxx._types import Scalar, T
+from optaxx._storage.rounding_noise import CountAndRows
+from optaxx._types import Scalar, Tree
+
+S = TypeVar("S", AdamState, RAdamState)
 
 
-def with_betas(state_type: Callable[..., T], b1: Scalar, b2: Scalar) -> Callable[..., T]:
-    """Makes states that record the two rates."""
-    return lambda **fields: state_type(**fields, betas=jnp.array([b1, b2], jnp.float32))
+def adam_like(
+    state_type: type[S],
+    betas: tuple[Scalar, Scalar],
+    formula_at: Callable[[jax.Array], Formula],
+    state_dtype: DTypeLike | None,
+    mu_dtype: DTypeLike | None = None,
+) -> Transformation:
+    """A rule with Adam's two moments. The second one's sign is the mark of `new_weights`."""
+    b1, b2 = betas
+
+    def rule(marks: new_weights.Marks) -> Inner:
+        def advance(nu: jax.Array, g: jax.Array) -> jax.Array:
+            return marks.carried(nu, average(abs(nu), abs_square(g), b2))
+
+        tx = elementwise(
+            lambda **fields: state_type(**fields, betas=marks.recorded(b1, b2)),
+            {"mu": mean(b1), "nu": Slot(advance, real=True, squared=True)},
+            formula_at,
+            state_dtype,
+            own_dtypes={"mu": ("mu_dtype", mu_dtype)},
+        )
+        return as_inner("rule", tx)
+
+    def update(updates: Tree, state: S, params: Tree = None, **extra: object) -> tuple[Tree, S]:
+        marks = new_weights.Marks.at(CountAndRows.of(state.count).count, state.betas)
+        out, new = rule(marks).update(updates, state, params)
+        assert isinstance(new, state_type)
+        return out, new
+
+    return transformation(rule(new_weights.Marks(held=False, dropped=False)).init, update)
 
 
 def mean(rate: Scalar) -> Slot:
     """The first moment."""
     return Slot(lambda mu, g: average(mu, g, rate))
-
-
-def mean_square(rate: Scalar) -> Slot:
-    """Adam's second moment. Its sign is the mark of `new_weights`."""
-
-    def advance(nu: jax.Array, g: jax.Array) -> jax.Array:
-        return new_weights.marked_as(nu, average(abs(nu), abs_square(g), rate))
-
-    return Slot(advance, real=True, squared=True)
 
 
 def average(old: jax.Array, new: jax.Array, rate: Scalar) -> jax.Array:

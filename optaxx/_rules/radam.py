@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from optaxx._arguments import check_decay_rate, check_epsilon, check_number, check_optional, is_zero
 from optaxx._dtypes import like, root
 from optaxx._rules import moments, new_weights
-from optaxx._rules.elementwise import Formula, Step, elementwise
+from optaxx._rules.elementwise import Formula, Step
 from optaxx._state.classes import RAdamState
 from optaxx._types import Scalar
 
@@ -72,8 +72,7 @@ def scale_by_radam(
 
         return direction
 
-    slots = {"mu": moments.mean(b1), "nu": moments.mean_square(b2)}
-    return elementwise(moments.with_betas(RAdamState, b1, b2), slots, formula_at, state_dtype)
+    return moments.adam_like(RAdamState, (b1, b2), formula_at, state_dtype)
 
 
 def rectifier(b2: Scalar, t: jax.Array, threshold: Scalar) -> jax.Array:

@@ -59,11 +59,16 @@ def settle(state: State, name: str, since: jax.Array, w: jax.Array, moments: Mom
     )
 
 
-def due(count: jax.Array, size: int) -> jax.Array:
-    """The ids whose turn it is to be settled. They are padded, so that tables share loops."""
-    share = -(-size // RING)
-    steps = jnp.arange(share + -share % 64, dtype=jnp.int32)
-    return jnp.where(steps < share, count % RING * share + steps, -1)
+def due(state: State, size: int) -> jax.Array:
+    """The ids whose turn it is to be settled. They are padded, so that tables share loops.
+
+    A row's turn is its id modulo `RING`, so it stays the same when the table is resized. A state of
+    format version 1 takes the rows in `RING` consecutive blocks, until all are current at once.
+    """
+    share, turn = -(-size // RING), state.rate_state.count % RING
+    lanes = jnp.arange(share + -share % 64, dtype=jnp.int32)
+    ids = jnp.where(state.settled_at < 0, lanes * RING + turn, turn * share + lanes)
+    return jnp.where(lanes < share, ids, -1)
 
 
 def stamp(since: jax.Array, count: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """One update of the transformation inside `lazy`, on blocks of the tables' rows."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -19,7 +20,7 @@ from optaxx._storage.rounding_noise import CountAndRows, RowIds
 from optaxx._tables import map_rows
 from optaxx._tables.indexed_slices import IndexedSlices, is_sparse
 from optaxx._trees import paths
-from optaxx._trees.leaves import Leaves
+from optaxx._trees.leaves import IF_CHANGED, Leaves
 from optaxx._types import Tree
 
 
@@ -162,11 +163,26 @@ def _homes(
     )
     whole = search.within(state, _needs_whole_table)
     coded = search.within(state, lambda node: isinstance(node, Quantized))
+    fresh = functools.cache(lambda: paths.named(jax.eval_shape(inner.init, weights.replace(weights))))
+
+    def checked_name(j: int, x: jax.Array) -> str:
+        name = list(paths.named(state))[j]
+        if (due := shape_of(fresh().get(name, x))) != x.shape:
+            raise ValueError(
+                f"The state {name!r} has shape {x.shape}, but for these gradients it should have "
+                f"shape {due}. {IF_CHANGED}"
+            )
+        return name
+
     homes = {}
     for j, (owner, x) in enumerate(zip(owners, jax.tree.leaves(state), strict=True)):
         match owner:
-            case None | row_axes.Owner(int(), None):
-                continue  # It is shared by all the rows, as a count or a trust ratio is.
+            case None:
+                continue
+            case row_axes.Owner(int(weight), None):
+                if weight in places and shape_of(x):
+                    checked_name(j, x)
+                continue  # It is shared by all the rows, as a trust ratio is.
             case row_axes.Owner(int(weight), int(axis)):
                 if weight not in places:
                     continue
@@ -177,11 +193,12 @@ def _homes(
                         "keeps a scale for each row. Give it bfloat16 state, with param_groups."
                     )
                 like_table = (x.shape, axis) == (g.shape[: x.ndim if coded[j] else None], g.axis)
-                if not whole[j] and (like_table or math.prod(x.shape) == x.shape[axis]):
+                by_row = math.prod(x.shape) == x.shape[axis] == g.shape[g.axis]
+                if not whole[j] and (like_table or by_row):
                     homes[j] = places[weight], axis
                     continue
         raise ValueError(
-            f"lazy cannot slice the state {list(paths.named(state))[j]!r} of shape {x.shape} by "
+            f"lazy cannot slice the state {checked_name(j, x)!r} of shape {x.shape} by "
             "row: it must have the table's shape, or one number a row, and no row may depend on "
             "another. Give the table an element-wise rule, with param_groups if the other leaves "
             "need this one."

@@ -75,7 +75,7 @@ def catch_up(
                 extras[name] = extra
         return state._replace(
             since=since,
-            settled_at=jnp.copy(count) if indices is None else state.settled_at,
+            settled_at=~count if indices is None else state.settled_at,
             **{slot: paths.updated(getattr(state, slot), x) for slot, x in slots.items()},
         )
 

@@ -37,12 +37,12 @@ class Shared(NamedTuple):
 
 def start(leaves: Leaves, schedule: Schedule, no_steps: np.ndarray) -> Shared:
     """Those fields at the start."""
-    count, settled, stale = (jnp.zeros((), jnp.int32) for _ in range(3))
+    count, stale = (jnp.zeros((), jnp.int32) for _ in range(2))
     pairs = zip(leaves.names, leaves.arrays(), strict=True)
     since = {name: gather_scatter.counters(w) for name, w in pairs if jnp.ndim(w)}
     dtype = jnp.finfo(jnp.result_type(jnp.float32, *map(wide_dtype, leaves))).dtype
     rate = LearningRateState(count, jnp.array(schedule(count), jnp.float32))
-    return Shared(rate, by_path(since), backlog.empty_ring(no_steps, dtype), settled, stale)
+    return Shared(rate, by_path(since), backlog.empty_ring(no_steps, dtype), ~count, stale)
 
 
 def step(
@@ -66,7 +66,7 @@ def step(
         no_steps: The entry that starts now.
     """
     skip, slots, before = Skip.of(state), backlog.slots(state), state.rate_state.count
-    count, since = optax.safe_increment(before), entries(state.since)
+    count, since = jnp.asarray(optax.safe_increment(before)), entries(state.since)
     stored = list(zip(*(grads.of(getattr(state, slot)) for slot in slots), strict=True))
 
     def late_step(i: int, since: jax.Array, w: jax.Array, old: Moments, g: jax.Array) -> Change:
@@ -82,10 +82,10 @@ def step(
         tables = jax.tree.map(lambda table, x: skip.put(table, at, x), tables, new)
         return change, (tables, skip.put(since, at, backlog.stamp(last, count)), stale)
 
-    out, stale, settled = [], jnp.zeros((), jnp.int32), count
+    out, stale, settled = [], jnp.zeros((), jnp.int32), ~count
     for i, (name, g, w, old) in enumerate(zip(grads.names, grads, weights, stored, strict=True)):
         if is_sparse(g) and g.axis == 0:
-            ids, settled = backlog.due(before, g.shape[0]), state.settled_at
+            ids, settled = backlog.due(state, g.shape[0]), state.settled_at
             g += IndexedSlices(ids, jnp.zeros((len(ids), *g.shape[1:]), g.dtype), g.shape)
             change, (stored[i], since[name], stale) = map_rows.visit(
                 functools.partial(on_rows, i), g, old[0], (old, since[name], stale)

@@ -162,6 +162,7 @@ def deferred_adam(
         weights, decays = grads.weights("deferred_adam"), grads.selected(mask)
         count, decay = optax.safe_increment(state.count), decay_at(state.count)
         biases = tuple(moments.bias(b, count.astype(float)) for b in betas)
+        marks = new_weights.Marks.at(state.count, state.betas)
 
         def rule(i: int, w: jax.Array, old: Moments, g: jax.Array) -> Change:
             m, v = moments.average(old[0], g, b1), moments.average(abs(old[1]), abs_square(g), b2)
@@ -171,7 +172,7 @@ def deferred_adam(
             direction = m * c1 / (root(v * c2) + like(eps, v))
             if decays[i]:
                 direction += like(decay, v) * finite_part(w)
-            return -like(rate, v) * direction, (m, new_weights.marked_as(old[1], v))
+            return -like(rate, v) * direction, (m, marks.carried(old[1], v))
 
         both = jnp.array([[0, decay]], state.ring.dtype)
         ring = AdamEntry(*jnp.unstack(state.ring, axis=-1)).advanced(rate, both, betas, biases)
@@ -180,7 +181,7 @@ def deferred_adam(
         )
         return out, new._replace(
             count=count,
-            betas=jnp.array(betas, jnp.float32),
+            betas=marks.recorded(b1, b2),
             eps=jnp.array(eps, state.eps.dtype),
             decays=entries(state.decays) | flags(grads) or state.decays,
         )

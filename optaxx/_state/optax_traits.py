@@ -27,7 +27,9 @@ def _table() -> dict[type, Traits]:
 
     return {
         # Rules
-        optax.ScaleByAdamState: Traits(Does.KEEPS_GRADIENTS, steps=_COUNT, moments=ADAM_FAMILY),
+        optax.ScaleByAdamState: Traits(
+            Does.KEEPS_GRADIENTS, steps=_COUNT, together=_COUNT, moments=ADAM_FAMILY
+        ),
         optax.TraceState: Traits(Does.KEEPS_GRADIENTS, moments="momentum"),
         **dict.fromkeys(
             (
@@ -39,14 +41,14 @@ def _table() -> dict[type, Traits]:
                 counted_rms,
                 counted_stddev,
             ),
-            Traits(Does.KEEPS_GRADIENTS, steps=_COUNT),
+            Traits(Does.KEEPS_GRADIENTS, steps=_COUNT, together=_COUNT),
         ),
-        optax.ScaleByAdanState: Traits(Does.KEEPS_GRADIENTS, steps=("t",)),
+        optax.ScaleByAdanState: Traits(Does.KEEPS_GRADIENTS, steps=("t",), together=("t",)),
         optax.ScaleByAdaDeltaState: _AVERAGES,
         optax.ScaleByRmsState: _AVERAGES,
         optax.ScaleByRssState: Traits(Does.KEEPS_GRADIENTS, moments="adagrad"),
         optax.ScaleByRStdDevState: _AVERAGES,
-        optax.FactoredState: Traits(_WHOLE, steps=_COUNT),
+        optax.FactoredState: Traits(_WHOLE, steps=_COUNT, together=_COUNT),
         optax.ScaleByLBFGSState: Traits(_WHOLE),  # Its count says how much of its memory is filled.
         optax.ScaleBySM3State: Traits(_WHOLE),
         optax.ApplyEvery: Traits(Does.KEEPS_GRADIENTS | Does.PERIODIC),
@@ -65,7 +67,9 @@ def _table() -> dict[type, Traits]:
         optax.ConditionallyTransformState: Traits(
             Does.GATES | Does.CHANGES_UPDATES, steps=("step",)
         ),
-        optax.MultiStepsState: Traits(Does.GATES | Does.PERIODIC, steps=("gradient_step",)),
+        optax.MultiStepsState: Traits(
+            Does.GATES | Does.PERIODIC, steps=("gradient_step",), together=("mini_step",)
+        ),
     }
 
 

@@ -67,6 +67,7 @@ class Traits:
             such as `catch_up`.
         metrics: Computes its entries of `optaxx.metrics`.
         steps: The fields that hold a number of steps applied, which an import sets.
+        together: The fields that the rest of the state means nothing without.
         moments: The rule whose moments it holds, by the name that other frameworks know.
         keeps: What else it holds that later steps depend on, in words for a warning.
     """
@@ -76,6 +77,7 @@ class Traits:
     bans_in_use: tuple[Ban, ...] = ()
     metrics: Callable[[], Mapping[str, jax.Array]] = dict
     steps: tuple[str, ...] = ()
+    together: tuple[str, ...] = ()
     moments: str | None = None
     keeps: str | None = None
 
@@ -86,5 +88,6 @@ def of_rule(count: jax.Array, moments: str | None = None) -> Traits:
         Does.KEEPS_GRADIENTS | Does.ROUNDS_SLOTS,
         metrics=lambda: {"step": count},
         steps=("count",),
+        together=("count",),
         moments=moments,
     )

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optaxx._dtypes import finite_part
 from optaxx._state.classes import AverageState
@@ -73,6 +74,14 @@ def ticked(clock: jax.Array, decay: Scalar) -> jax.Array:
     whole, part = (jnp.round(x).astype(jnp.int32) for x in (time // 1, time % 1 * 2**_BITS))
     part += clock[1]
     return jnp.stack([clock[0] + whole + (part >> _BITS), part % 2**_BITS])
+
+
+def on_another_clock(
+    whole: np.ndarray, part: np.ndarray, old: np.ndarray, new: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The readings that are as long ago on the `new` clock as these are on the `old` one."""
+    carry, part = np.divmod(part + (new[1] - old[1]), 2**_BITS)
+    return (whole + (new[0] - old[0]) + carry).astype(np.int32), part.astype(np.int32)
 
 
 def averages(state: AverageState) -> dict[str, Average]:

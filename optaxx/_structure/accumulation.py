@@ -94,7 +94,10 @@ def accumulate(
 
         def step(means: list[jax.Array], old: Tree) -> tuple[list[jax.Array], Tree]:
             out, new = checked.update(grads.replace(means), old, afresh(params), **extra)
-            steps = [dense(x, m).astype(m.dtype) for x, m in zip(grads.of(out), means, strict=True)]
+            steps = [
+                dense(x, m).astype(m.dtype)
+                for x, m in zip(grads.of(out, "update"), means, strict=True)
+            ]
             idle = {k: _is_zero(m) for k, m in zip(grads.names, means, strict=True) if k in absent}
             if idle:
                 pairs = zip(grads.names, steps, strict=True)

@@ -99,7 +99,7 @@ def shard_state(
         if explicit:
             params = grads.replace(map(split, weights, weights), params)
         out, state = checked.update(updates, state, params, **extra)
-        steps = grads.of(out)
+        steps = grads.of(out, "update")
         dense = [i for i, x in enumerate(steps) if not is_sparse(x)]
         if explicit:
             whole = [jax.reshard(steps[i], jax.typeof(weights[i]).sharding) for i in dense]

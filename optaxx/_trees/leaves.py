@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from optaxx._dtypes import is_float, is_integer, shape_of, wide_dtype
 from optaxx._tables.indexed_slices import Leaf
 from optaxx._trees import flax_boxes, masks, paths
-from optaxx._types import ByPath, T, Tree
+from optaxx._types import ByPath, Shape, T, Tree
+
+IF_CHANGED = "If the model has changed, import_state with strict=False fits the state to it."
 
 
 class Leaves(Generic[T]):
@@ -29,11 +31,13 @@ class Leaves(Generic[T]):
                 "nnx.Optimizer, or read the values with nnx.as_pure."
             )
         if params is not None and any(map(is_integer, self._all)):
-            for i, (x, weight) in enumerate(zip(self._all, self._up_to(params), strict=True)):
+            for i, (x, weight) in enumerate(
+                zip(self._all, self._up_to(params, "parameter"), strict=True)
+            ):
                 if is_integer(x) and is_float(weight):
                     self._all[i] = jnp.asarray(x, wide_dtype(weight))
         self._places = [i for i, x in enumerate(self._all) if is_float(x)]
-        self._weights = None if params is None else self.of(params)
+        self._weights = None if params is None else self.of(params, "parameter")
 
     def __iter__(self) -> Iterator[Leaf]:
         return (self._all[i] for i in self._places)
@@ -79,14 +83,18 @@ class Leaves(Generic[T]):
 
     def optional(self, other: Tree) -> list[jax.Array | None]:
         """Like `of`, for state that only some weights have."""
-        return [*self.matching(other)]
+        found = self.matching(other)
+        for i, (x, y) in enumerate(zip(self, found, strict=True)):
+            if hasattr(y, "shape") and shape_of(x) != y.shape:
+                raise misfit(self.names[i], shape_of(x), y.shape)
+        return [*found]
 
-    def of(self, other: Tree, *, by_row: bool = False) -> list[jax.Array]:
+    def of(self, other: Tree, what: str = "state", *, by_row: bool = False) -> list[jax.Array]:
         """The matching leaves of a parameter-shaped tree, with their shapes checked.
 
-        With `by_row`, that tree has one number for each row.
+        `what` names it in errors. With `by_row`, that tree has one number for each row.
         """
-        flat = self._up_to(other)
+        flat = self._up_to(other, what)
         for i, (x, y) in enumerate(zip(self._all, flat, strict=True)):
             if is_integer(x) and is_float(y):
                 raise TypeError(
@@ -106,10 +114,7 @@ class Leaves(Generic[T]):
                     f"has shape {shape_of(y)}, not one number for each row."
                 )
             if not by_row and shape_of(x) != shape_of(y):
-                raise ValueError(
-                    f"The gradient of {self.names[i]!r} has shape {shape_of(x)}, but "
-                    f"the parameter has shape {shape_of(y)}."
-                )
+                raise misfit(self.names[i], shape_of(x), shape_of(y), what)
         return found
 
     def replace(self, new: Iterable[object], into: Tree = None) -> T:
@@ -119,16 +124,23 @@ class Leaves(Generic[T]):
             flat[i] = x
         return self._structure.unflatten(flat)
 
-    def _up_to(self, other: Tree) -> list[jax.Array]:
+    def _up_to(self, other: Tree, what: str = "state") -> list[jax.Array]:
         try:
             return self._structure.flatten_up_to(other)
         except ValueError as error:
             ours, theirs = paths.named(self._tree), paths.named(other)
             odd = sorted(ours.keys() ^ theirs.keys())
             detail = f"only one has {paths.preview(odd)}." if odd else error
-            raise ValueError(
-                f"The gradients and the parameters are different trees: {detail}"
-            ) from None
+            other = "the state" if what == "state" else f"the {what}s"
+            raise ValueError(f"The gradients and {other} are different trees: {detail}") from None
+
+
+def misfit(path: str, gradient: Shape, other: Shape, what: str = "state") -> ValueError:
+    """The error for a gradient whose parameter, update or state has another shape."""
+    return ValueError(
+        f"The gradient of {path!r} has shape {gradient}, but the {what} has shape {other}."
+        + (f" {IF_CHANGED}" if what == "state" else "")
+    )
 
 
 def per_weight(fn: Callable[[jax.Array], Tree], params: Tree) -> Tree:

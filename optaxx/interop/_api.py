@@ -30,6 +30,7 @@ def export_state(
     weights: Mapping[str, object] | None = None,
     rule: str | None = None,
     betas: tuple[float, float] | None = None,
+    momentum: float | None = None,
 ) -> Any:  # noqa: ANN401
     """The state as named arrays, to save or to hand to another framework.
 
@@ -42,7 +43,8 @@ def export_state(
         convention: `"optaxx"`, `"torch"`, `"paddle"` or `"popart"`.
         like: A template: their optimizer's `state_dict()`. For PyTorch it may also be a list of
             those, or a mapping with the keys `optimizer`, `scheduler` and `scaler`. The result
-            takes its form and keeps its settings. PyTorch's `load_state_dict` needs this.
+            takes its form and keeps its settings. PyTorch's `load_state_dict` needs this. The
+            list may hold what FBGEMM's `get_optimizer_state()` gives.
         learning_rate: Your rate or schedule, or a list with one for each of their groups. It sets
             the template's rate and scheduler for the next step.
         names: A mapping or a function from their parameter names to our paths. For a PyTorch
@@ -55,6 +57,7 @@ def export_state(
             template has no state yet, or if `layout` reads parameters that have none.
         rule: `"adamax"` or `"radam"` if a stock optax rule is that. Their states look like Adam's.
         betas: `(b1, b2)` of a stock optax rule, whose state does not hold them.
+        momentum: Your SGD's momentum, which no state holds, to be checked against theirs.
 
     Returns:
         A dictionary of NumPy arrays, or with `like`, something of its form.
@@ -67,7 +70,7 @@ def export_state(
         >>> print(*export_state(optaxx.adam().init(w), w, "popart"))
         Accl1___w Accl2___w Step___w
     """
-    options, report = Options(names, transpose, layout, weights, rule, betas), Report()
+    options, report = Options(names, transpose, layout, weights, rule, betas, momentum), Report()
     if _is_native(convention, like=like, learning_rate=learning_rate, **vars(options)):
         return _native.export(opt_state)
     out = _export.export(opt_state, params, convention, options, like, learning_rate, report)
@@ -89,6 +92,7 @@ def import_state(
     weights: Mapping[str, object] | None = None,
     rule: str | None = None,
     betas: tuple[float, float] | None = None,
+    momentum: float | None = None,
 ) -> T:
     """Fills a state from what `export_state` or another framework saved.
 
@@ -98,7 +102,7 @@ def import_state(
     Args:
         saved: An export, or their saved state in any form that `like` takes in `export_state`.
         opt_state: A state to fill, such as `tx.init(params)`.
-        params: The parameters.
+        params: The parameters that go with `opt_state`.
         convention: `"optaxx"`, `"torch"`, `"paddle"` or `"popart"`.
         strict: If false, the model and the optimizer may have changed. What fits is kept, and a
             warning lists what was dropped, cast, resized or started afresh.
@@ -110,6 +114,7 @@ def import_state(
         weights: As in `export_state`.
         rule: As in `export_state`.
         betas: As in `export_state`.
+        momentum: As in `export_state`.
 
     Returns:
         A state like `opt_state`, with its sharding.
@@ -127,11 +132,11 @@ def import_state(
     """
     if not isinstance(saved, Mapping | list | tuple if convention == "torch" else Mapping):
         raise TypeError(f"saved must be a mapping, got {type(saved).__name__}.")
-    options, report = Options(names, transpose, layout, weights, rule, betas), Report()
+    options, report = Options(names, transpose, layout, weights, rule, betas, momentum), Report()
     strict = check_boolean("strict", strict)
     if _is_native(convention, step=step, **vars(options)):
         arrays = _native.read(cast(Mapping[str, object], saved))
-        arrays = arrays if strict else _refitting.refit(arrays, opt_state, report)
+        arrays = arrays if strict else _refitting.refit(arrays, opt_state, params, report)
         state = _native.restore(arrays, opt_state)
     else:
         state = _import.restore(

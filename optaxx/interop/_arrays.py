@@ -1,5 +1,6 @@
 """Moving arrays in and out, without importing the frameworks that they come from."""
 
+import math
 from collections.abc import Iterable
 from typing import Protocol, Self, TypeGuard, cast
 
@@ -28,7 +29,41 @@ def to_numpy(x: object) -> np.ndarray:
         x = x.detach().cpu()
         x = x.to_dense() if is_sparse(x) else x
         x = x.float().numpy().astype(jnp.bfloat16) if "bfloat16" in str(x.dtype) else x.numpy()
-    return np.array(x, order="C")
+    x = np.array(x, order="C")
+    # `np.savez` knows no bfloat16, and gives back two raw bytes for each.
+    return x.view(jnp.bfloat16) if x.dtype.type is np.void and x.itemsize == 2 else x
+
+
+def named_array(name: object, x: object) -> np.ndarray:
+    """`to_numpy`, for something that was saved under this name."""
+    try:
+        return to_numpy(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} cannot be read as an array: {error}") from error
+
+
+def exactly(x: np.ndarray, dtype: np.dtype, shape: Shape | None = None) -> np.ndarray:
+    """`x` in this dtype and shape, as far as only its file's format has changed those.
+
+    JSON makes all numbers 64 bits wide, and forgets the shape of what is empty. Some writers give
+    a scalar one axis.
+    """
+    if shape is not None and (x.size == 0 == math.prod(shape) or (x.shape, shape) == ((1,), ())):
+        x = x.reshape(shape)
+    for narrow in (dtype, np.float32) if x.dtype in (np.int64, np.float64) else ():
+        with np.errstate(all="ignore"):
+            y = x.astype(narrow)
+            if np.array_equal(np.real(y).astype(x.dtype), x, equal_nan=True):
+                return y
+        if x.dtype.kind == "i":
+            break
+    return x
+
+
+def whole_number(x: np.ndarray | jax.Array | None) -> int | None:
+    """The int32 that a saved scalar holds, if it holds one."""
+    x = exactly(np.asarray(x), np.dtype("int32"), ())
+    return int(x) if x.dtype == np.int32 and not x.ndim else None
 
 
 def _is_tensor(x: object) -> TypeGuard[_Tensor]:

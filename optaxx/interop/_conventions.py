@@ -4,13 +4,17 @@ A slot is `mu`, `nu`, `trace` or `sum_of_squares`, as in our states, or one of t
 the step that `_steps` converts. In a name, `{}` stands for the parameter's.
 """
 
+ROW_WISE = "row-wise adagrad"
+
+_TORCH_ADAGRAD = {"sum_of_squares": "{}.sum", "count": "{}.step"}
 _TORCH_ADAM = {"mu": "{}.exp_avg", "nu": "{}.exp_avg_sq", "count": "{}.step"}
 TORCH = {
     "momentum": {"trace": "{}.momentum_buffer"},
     "adam": _TORCH_ADAM,
     "adamax": {**_TORCH_ADAM, "nu": "{}.exp_inf"},
     "radam": _TORCH_ADAM,
-    "adagrad": {"sum_of_squares": "{}.sum", "count": "{}.step"},
+    "adagrad": _TORCH_ADAGRAD,
+    ROW_WISE: _TORCH_ADAGRAD,
 }
 
 PADDLE = {

@@ -10,7 +10,7 @@ from optaxx._dtypes import wide_dtype
 from optaxx._rules import new_weights
 from optaxx._trees import paths
 from optaxx._types import Tree
-from optaxx.interop import _matching, _moments, _native, _paddle, _run, _steps, _torch
+from optaxx.interop import _matching, _moments, _native, _paddle, _run, _settings, _steps, _torch
 from optaxx.interop._arrays import require_fit, shape_of, to_numpy
 from optaxx.interop._conventions import MOMENTS
 from optaxx.interop._matching import Match, Options
@@ -31,7 +31,7 @@ def export(
     found = _matching.match(like or {}, opt_state, params, convention, options, strict=True)
     old, weights = found.theirs, options.weights or {}
     _require_shapes(found, weights)
-    _matching.compare_betas(found, report)
+    _settings.compare(found, report, importing=False)
     if left := _moments.other_state(opt_state, scaler=bool(old.scaler), everything=True):
         report.say(f"This export to {convention} cannot hold {', '.join(left)}.")
     if unfilled := [key for key in old.arrays if key not in found.entries]:
@@ -41,16 +41,19 @@ def export(
     )
     new = _run.with_scaler(_run.with_rates(new, found, opt_state, rates, report), opt_state, report)
     if convention == "torch" and like:
-        return _torch.write(new, like, old, weights)
+        return _torch.write(new, like, options.names, weights)
     return _paddle.write(new, cast(Settings, like or {})) if convention == "paddle" else new.arrays
 
 
 def _require_shapes(found: Match, weights: Settings) -> None:
     """Against their weights, and against any state that the template has."""
     problems = []
-    for key, (name, slot, _) in found.entries.items():
-        for model in (weights.get(name), found.theirs.arrays.get(key)) if slot in MOMENTS else ():
-            if model is not None and shape_of(model) != (ours := found.layout.shapes[name]):
+    for key, entry in found.entries.items():
+        models = weights.get(entry.name), found.theirs.arrays.get(key)
+        for model, ours in zip(
+            models, (found.layout.shapes[entry.name], found.shape(entry)), strict=True
+        ):
+            if entry.slot in MOMENTS and model is not None and shape_of(model) != ours:
                 problems.append(_matching.misshapen(f"{key} is float", ours, shape_of(model)))
     require_fit([], [], dict.fromkeys(problems))
 
@@ -59,9 +62,7 @@ def _arrays(found: Match, step: int) -> Mapping[str, np.ndarray]:
     moments = {}
     for slot in MOMENTS:
         ours = {k: x.arrays[slot] for k, x in found.ours.items() if slot in x.arrays}
-        moments[slot] = found.layout.to_theirs(
-            {k: np.asarray(x, wide_dtype(x)) for k, x in ours.items()}
-        )
+        moments[slot] = found.to_theirs({k: np.asarray(x, wide_dtype(x)) for k, x in ours.items()})
     # PyTorch starts a parameter that has no state with a step count of its own.
     unused = {
         k for k, x in moments["nu"].items() if ((x >= new_weights.MARK) & np.signbit(x)).all()

@@ -1,7 +1,7 @@
 """Pairing our moments with the keys of another framework."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
@@ -11,11 +11,10 @@ from optaxx._trees import paths
 from optaxx._trees.masks import Mask
 from optaxx._types import Shape, Tree
 from optaxx.interop import _moments, _paddle, _torch
-from optaxx.interop._arrays import shape_of
-from optaxx.interop._conventions import CONVENTIONS, MOMENTS, owner
-from optaxx.interop._layouts import Convert, Layout, Rearranging, Renaming
+from optaxx.interop._arrays import named_array, shape_of
+from optaxx.interop._conventions import CONVENTIONS, MOMENTS, ROW_WISE, owner
+from optaxx.interop._layouts import Arrays, Convert, Layout, Rearranging, Renaming
 from optaxx.interop._moments import Moments
-from optaxx.interop._report import Report
 from optaxx.interop._steps import Betas
 from optaxx.interop._theirs import Names, Saved, Settings, Theirs
 
@@ -30,6 +29,7 @@ class Options:
     weights: Settings | None
     rule: str | None
     betas: Betas
+    momentum: float | None
 
 
 class Entry(NamedTuple):
@@ -46,15 +46,52 @@ class Match(NamedTuple):
     ours: dict[str, Moments]  # By path.
     entries: dict[str, Entry]  # Every key that they should have.
 
+    def shape(self, entry: Entry) -> Shape:
+        """Of one of their moments."""
+        return self.layout.shapes[entry.name][: 1 if entry.moments.rule == ROW_WISE else None]
+
+    def to_theirs(self, ours: Arrays) -> Arrays:
+        """One slot, by their names."""
+        shapes = {path: x.shape for path, x in self.ours.items() if x.rule == ROW_WISE}
+        return _by_rows(self.layout.to_theirs, ours, shapes, self._row_wise())
+
+    def to_ours(self, theirs: Arrays) -> Arrays:
+        """One slot, by our paths."""
+        shapes = {name: self.layout.shapes[name] for name in self._row_wise()}
+        row_wise = {path for path, x in self.ours.items() if x.rule == ROW_WISE}
+        return _by_rows(self.layout.to_ours, theirs, shapes, row_wise)
+
+    def _row_wise(self) -> set[str]:
+        return {x.name for x in self.entries.values() if x.moments.rule == ROW_WISE}
+
+
+def _by_rows(
+    move: Callable[[Arrays], Arrays], given: Arrays, shapes: dict[str, Shape], results: set[str]
+) -> Arrays:
+    """`move(given)`, where those in `shapes` and in `results` have one number for each row."""
+
+    def spread(x: np.ndarray, shape: Shape) -> np.ndarray:
+        return np.broadcast_to(x.reshape(-1, *[1] * (len(shape) - 1)), shape)
+
+    out = move({k: spread(x, shapes[k]) if k in shapes else x for k, x in given.items()})
+    for name in results & out.keys():
+        x = out[name]
+        out[name] = x[(..., *[0] * (x.ndim - 1))]
+        if any(x.strides[1:]) and not np.array_equal(x, spread(out[name], x.shape), equal_nan=True):
+            raise ValueError(
+                f"{name!r} has one sum for each row, so transpose and layout must keep its rows."
+            )
+    return out
+
 
 def match(
     saved: Saved, opt_state: Tree, params: Tree, convention: str, options: Options, *, strict: bool
 ) -> Match:
     """Reads their state or template, and says where each of our moments is in it."""
     theirs, weights = _read(saved, convention, options.names), paths.named(params)
-    ours = _moments.find(opt_state, options.rule, options.betas)
+    ours = _moments.find(opt_state, weights, options.rule, options.betas, options.momentum)
     for path, moments in ours.items():
-        _require_held(convention, path, moments, weights.get(path))
+        _require_held(convention, path, moments)
     layout = _layout(theirs, convention, params, ours, options, strict=strict)
     if strict and (left := [path for path in ours if path not in layout.sources]):
         raise ValueError(f"layout gives no {paths.preview(left)}.")
@@ -63,30 +100,22 @@ def match(
         for path, moments in ours.items()
         for name in layout.sources.get(path, ())
         for slot, pattern in CONVENTIONS[convention][moments.rule].items()
+        # FBGEMM counts no steps.
+        if (moments.rule, slot) != (ROW_WISE, "count") or pattern.format(name) in theirs.arrays
     }
+    columns = {  # As in TorchRec's `RowWiseAdagrad`.
+        key: named_array(key, x)[:, 0]
+        for key, x in theirs.arrays.items()
+        if key in entries and entries[key].moments.rule == ROW_WISE and shape_of(x)[1:] == (1,)
+    }
+    theirs = dataclasses.replace(theirs, arrays={**theirs.arrays, **columns})
     return Match(theirs, layout, ours, entries)
-
-
-def compare_betas(found: Match, report: Report) -> None:
-    ours = {entry.name: entry.moments.betas for entry in found.entries.values()}
-    for group in found.theirs.groups:
-        theirs = [float(x) for x in cast(Sequence[float], group.settings.get("betas", ()))]
-        for betas in filter(None, map(ours.get, group.names) if theirs else ()):
-            if not np.allclose(betas, theirs, rtol=0, atol=1e-7):
-                report.say(
-                    f"Their betas are {_shown(theirs)}, but ours are {_shown(betas)}. The moments "
-                    "are moved as they are, so the two runs will differ."
-                )
 
 
 def misshapen(key: str, got: Shape, wanted: Shape) -> str:
     """The end of a line for `require_fit`."""
     hint = " (see transpose)" if len(got) == 2 and got[::-1] == wanted else ""
     return f"{key}{list(got)}, not float{list(wanted)}{hint}"
-
-
-def _shown(betas: Sequence[float]) -> str:
-    return f"({betas[0]:.7g}, {betas[1]:.7g})"
 
 
 def _read(saved: Saved, convention: str, names: Names) -> Theirs:
@@ -103,16 +132,12 @@ def _read(saved: Saved, convention: str, names: Names) -> Theirs:
     return theirs
 
 
-def _require_held(convention: str, path: str, moments: Moments, weight: object) -> None:
+def _require_held(convention: str, path: str, moments: Moments) -> None:
     arrays = moments.arrays.values()
-    if weight is None:
-        raise ValueError(f"opt_state has moments for {path!r}, which is not in params.")
     if moments.rule not in CONVENTIONS[convention]:
         raise ValueError(
             f"The convention for {convention} has no {moments.rule}, which {path!r} uses."
         )
-    if moments.rule == "adagrad" and any(x.shape != shape_of(weight) for x in arrays):
-        raise ValueError(f"{convention} has no row-wise adagrad, which {path!r} uses.")
     if any(map(jnp.iscomplexobj, arrays)):
         raise ValueError(
             f"{path!r} is complex. Its moments mean something else in {convention}, which takes "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,19 @@ from optaxx._dtypes import wide_dtype
 from optaxx._rules import new_weights
 from optaxx._sparse import backlog
 from optaxx._state import classes, search
+from optaxx._state.classes.sparse import last_settled
 from optaxx._state.optax_traits import ADAM_FAMILY
 from optaxx._state.traits import Does
 from optaxx._storage import formats, int8
 from optaxx._storage.rounding_noise import NEAREST
 from optaxx._trees import paths
-from optaxx._types import T, Tree
-from optaxx.interop._arrays import placed_like
-from optaxx.interop._conventions import MOMENTS
+from optaxx._types import Shape, T, Tree
+from optaxx.interop._arrays import placed_like, shape_of
+from optaxx.interop._conventions import MOMENTS, ROW_WISE
 from optaxx.interop._report import Report
 from optaxx.interop._steps import Betas
+
+Marked: TypeAlias = classes.AdamState | classes.RAdamState | classes.DeferredAdamState
 
 
 class Moments(NamedTuple):
@@ -35,6 +38,8 @@ class Moments(NamedTuple):
     count: jax.Array | None
     betas: Betas
     rate: float | None  # Of the last step, if the state shows it.
+    momentum: float | None  # If it is known.
+    shape: Shape  # Of the parameter.
 
     @property
     def first(self) -> jax.Array:
@@ -51,7 +56,13 @@ def is_marked(rule: str | None, slot: str, step: int) -> bool:
     return slot == "nu" and rule in ("adam", "radam", ADAM_FAMILY) and step > 0
 
 
-def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
+def find(
+    opt_state: Tree,
+    weights: Mapping[str, jax.Array],
+    rule: str | None,
+    betas: Betas,
+    momentum: float | None,
+) -> dict[str, Moments]:
     """The moments of each parameter that has any, by path."""
     stock_rule = check_choice("rule", rule or "adam", ("adam", "adamax", "radam"))
     out = {}
@@ -60,20 +71,29 @@ def find(opt_state: Tree, rule: str | None, betas: Betas) -> dict[str, Moments]:
             continue
         fields = paths.fields_of(found.state)
         trees = {slot: formats.decoded(fields[slot]) for slot in MOMENTS if slot in fields}
-        own = np.asarray(fields["betas"]).tolist() if "betas" in fields else betas
+        own = abs(np.asarray(fields["betas"])).tolist() if "betas" in fields else betas
         count, rate = cast(jax.Array | None, fields.get("count")), _last_rate(found)
         for path in next(iter(trees.values())):
             if path in out:
                 raise ValueError(f"Two rules keep moments for {path!r}; the other side has one.")
             arrays = {slot: tree[path] for slot, tree in trees.items()}
-            out[path] = Moments(
-                stock_rule if kind == ADAM_FAMILY else kind, arrays, count, own, rate
-            )
+            if path not in weights:
+                raise ValueError(f"opt_state has moments for {path!r}, which is not in params.")
+            shape, name = shape_of(weights[path]), stock_rule if kind == ADAM_FAMILY else kind
+            if kind == "adagrad" and len(shape) > arrays["sum_of_squares"].ndim:
+                name = ROW_WISE
+            out[path] = Moments(name, arrays, count, own, rate, _momentum(found, momentum), shape)
     if not out:
         raise ValueError(
             "opt_state has no state of momentum, Adam, Adamax, RAdam, LAMB or Adagrad."
         )
     return out
+
+
+def _momentum(rule: search.Found[tuple[Tree, ...]], given: float | None) -> float | None:
+    """No rule's state holds it, but that of `optax.inject_hyperparams` does."""
+    injected = (getattr(state, "hyperparams", {}) for state in reversed(rule.around()))
+    return next((float(x["momentum"]) for x in injected if x.get("momentum") is not None), given)
 
 
 def _last_rate(rule: search.Found[tuple[Tree, ...]]) -> float | None:
@@ -105,7 +125,7 @@ def other_state(opt_state: Tree, *, scaler: bool, everything: bool) -> list[str]
 def require_settled(opt_state: Tree) -> None:
     """Raises if the state holds work that another framework has no place for."""
     for state, _ in search.find(opt_state, classes.DEFERRED):
-        if state.settled_at != state.rate_state.count:
+        if last_settled(state.settled_at) != state.rate_state.count:
             raise ValueError("Some rows are behind: call catch_up(params, opt_state) first.")
     for state, _ in search.find(opt_state, (optax.MultiStepsState, classes.AccumulateState)):
         if state[0]:  # The microbatches so far.
@@ -127,9 +147,16 @@ def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report)
                 values[k] = jnp.asarray(new[k][slot])
         return classes.Quantized(_filled(tree.codes, values), _filled(tree.scales, scales))
 
-    return search.rewrite_fields(
+    def hold_marks(state: Marked) -> Marked:
+        if not any(new_weights.is_late(x).any() for x in formats.decoded(state.nu).values()):
+            return state
+        betas = new_weights.holding(np.asarray(state.betas))
+        return state._replace(betas=placed_like(betas, state.betas))
+
+    opt_state = search.rewrite_fields(
         opt_state, lambda x: MOMENTS if search.traits_of(x).moments else (), fill
     )
+    return search.rewrite(opt_state, get_args(Marked), hold_marks)
 
 
 def quantized(values: np.ndarray, dtype: np.dtype, like: jax.Array) -> classes.Quantized[jax.Array]:
@@ -173,7 +200,9 @@ def set_step(opt_state: T, step: int, schedule_step: int) -> T:
     def forget(state: backlog.State) -> backlog.State:
         no_steps = np.asarray(state.ring)[int(state.rate_state.count) % backlog.RING]
         ring = placed_like(np.broadcast_to(no_steps, state.ring.shape), state.ring)
-        return state._replace(ring=ring)
+        return state._replace(
+            ring=ring, settled_at=placed_like(np.array(~schedule_step), state.settled_at)
+        )
 
     opt_state = search.rewrite(opt_state, classes.DEFERRED, forget)
     return search.rewrite_fields(opt_state, lambda x: search.traits_of(x).steps, fill)

@@ -18,9 +18,17 @@ from optaxx._dtypes import is_half
 from optaxx._state import base
 from optaxx._trees import flax_boxes, paths
 from optaxx._types import T, Tree
-from optaxx.interop._arrays import placed_like, require_fit, to_numpy, type_of
+from optaxx.interop._arrays import (
+    exactly,
+    named_array,
+    placed_like,
+    require_fit,
+    to_numpy,
+    type_of,
+    whole_number,
+)
 
-VERSION_KEY, VERSION = "optaxx_format_version", 1
+VERSION_KEY, VERSION = "optaxx_format_version", 2
 _SCHEDULES = (
     "LearningRate.count",
     "ScaleBySchedule.count",
@@ -46,12 +54,14 @@ def read(saved: Mapping[str, object]) -> dict[str, np.ndarray]:
     """The arrays of an export, if its version is known."""
     if VERSION_KEY not in saved:
         raise ValueError(f'saved has no {VERSION_KEY!r}, so it is not an "optaxx" export.')
-    if (version := to_numpy(saved[VERSION_KEY]).tolist()) != VERSION:
+    # Version 2 only gives a meaning to values that version 1 never wrote, so both read alike.
+    version = named_array(VERSION_KEY, saved[VERSION_KEY])
+    if whole_number(version) not in range(1, VERSION + 1):
         raise ValueError(
-            f"saved has format version {version}, but this optaxx knows only up to "
+            f"saved has format version {version.tolist()}, but this optaxx knows only up to "
             f"{VERSION}. If a later release wrote it, upgrade optaxx."
         )
-    return {name: to_numpy(x) for name, x in saved.items() if name != VERSION_KEY}
+    return {str(name): named_array(name, x) for name, x in saved.items() if name != VERSION_KEY}
 
 
 def restore(arrays: dict[str, np.ndarray], opt_state: T) -> T:
@@ -60,6 +70,7 @@ def restore(arrays: dict[str, np.ndarray], opt_state: T) -> T:
     template = {name: place.array for name, place in found.items()}
     types = {name: jax.eval_shape(raw, x) for name, x in template.items()}
     for name in arrays.keys() & template.keys():
+        arrays[name] = exactly(arrays[name], types[name].dtype, types[name].shape)
         if is_widened_stock(found[name], arrays[name]):
             template[name] = jnp.zeros_like(template[name], np.float32)
             types[name] = types[name].update(dtype=np.float32)
@@ -96,9 +107,10 @@ def steps_taken(arrays: Mapping[str, jax.Array | np.ndarray]) -> int:
 
     A rule's own count may be behind that, if the rule was added later.
     """
-    fields = [(name.rpartition("/")[2], x) for name, x in arrays.items() if not np.ndim(x)]
-    schedules = [int(x) for name, x in fields if name in _SCHEDULES]
-    others = [int(x) for name, x in fields if re.fullmatch(r"[A-Z][\w#]*\.count", name)]
+    fields = ((name.rpartition("/")[2], x) for name, x in arrays.items())
+    named = ((k, x) for k, x in fields if k in _SCHEDULES or re.fullmatch(r"[A-Z][\w#]*\.count", k))
+    counts = [(k, count) for k, x in named if (count := whole_number(x)) is not None]
+    schedules, others = [x for k, x in counts if k in _SCHEDULES], [x for _, x in counts]
     return schedules[0] if schedules else max(others, default=0)
 
 

@@ -1,139 +1,244 @@
 """Fitting an "optaxx" export to a model or an optimizer that has changed since.
 
-Each array that the new state needs is looked for in the export under its own name, and then under
-that name in another group. What is found is cut or padded to the new shape. What is not found
-starts as `init` gives it, except that step counts go on from the run's step.
+Each new state continues one saved state, its home, and takes the counts from there. Each weight
+takes its arrays from whichever saved state has that weight, cut or padded to the new shape.
+
+Arrays that belong together load together. If one of a weight's arrays is unusable, they all start
+as `init` gives them. If a field that the others depend on is, such as Adam's count, the whole state
+does. Only schedules go on from the run's step whatever happens.
 """
 
-import collections
-import re
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optaxx._rules import new_weights
-from optaxx._state import search
-from optaxx._state.classes import Quantized
+from optaxx._state import classes, search
 from optaxx._state.traits import Traits
-from optaxx._storage import formats
+from optaxx._storage import weight_average
+from optaxx._trees import paths
 from optaxx._types import Tree
-from optaxx.interop import _moments, _native
-from optaxx.interop._arrays import to_numpy
-from optaxx.interop._conventions import MOMENTS
+from optaxx.interop import _fitting, _moments, _names, _native, _owed
+from optaxx.interop._arrays import exactly, shape_of, to_numpy, type_of
+from optaxx.interop._fitting import UnusableError, Value
 from optaxx.interop._layouts import Arrays
+from optaxx.interop._names import Names, Owner
 from optaxx.interop._report import Report
+from optaxx.interop._saved import Export
 
-_Value: TypeAlias = list[np.ndarray]  # One array, or the codes and the scales of int8 state.
-
-
-class _Key(NamedTuple):
-    """A name, without the `codes` or `scales` that int8 state adds to the path."""
-
-    scope: str
-    kind: str
-    field: str
-    path: str
-
-    def __str__(self) -> str:
-        return f"{self.scope}{self.kind}.{self.field}/{self.path}".rstrip("/.")
+# Fields with no path that have axes, and yet are not those of a lone weight.
+_SHARED = ("betas", "ring", "clock")
 
 
-def refit(saved: Arrays, opt_state: Tree, report: Report) -> Arrays:
+def refit(saved: Arrays, opt_state: Tree, params: Tree, report: Report) -> Arrays:
     """The arrays that `opt_state` needs: from `saved` where they fit, and otherwise its own."""
     places = _native.places(opt_state)
     if any(isinstance(x.array, jax.ShapeDtypeStruct) for x in places.values()):
         raise TypeError("With strict=False, opt_state needs real arrays, as tx.init gives them.")
-    old = {key: [saved[name] for name in names] for key, names in _grouped(saved).items()}
-    wanted = _grouped(places)
-    sources = _sources(wanted, old)
-    for key in _unused(old, sources):
-        report.changed("dropped", str(key))
-    step = _native.steps_taken(saved)
-
-    def step_of(key: _Key) -> int:
-        """The count of the state that this key is in."""
-        count = sources.get(key._replace(field="count", path=""))
-        return 0 if count is None else int(old[count][0])
-
-    out, second_moments = {}, collections.defaultdict(dict)
-    for key, names in wanted.items():
-        place, source = places[names[0]], old[sources[key]] if key in sources else None
-        fresh = [to_numpy(_native.raw(places[name].array)) for name in names]
-        traits = Traits() if place.state is None else search.traits_of(place.state)
-        if _moments.is_marked(traits.moments, key.field, step_of(key)):
-            fresh[-1] = np.full_like(fresh[-1], new_weights.MARK)
-        if key.field in traits.steps and (traits.moments or "step" in traits.metrics()):
-            # A new schedule goes on from the run's step, and a new row is up to date at it.
-            keeps_moments = traits.moments and key.field == "count"
-            fresh = [np.full_like(fresh[0], 0 if keeps_moments else step)]
-        if source and _native.is_widened_stock(place, source[0]):
-            fresh = [fresh[0].astype(np.float32)]
-        out |= zip(names, _fit(str(key), source, fresh, report), strict=True)
-        if key.field == "nu":
-            second_moments[id(place.state)][names[0]] = place
-    for group in second_moments.values():
-        state = next(iter(group.values())).state
-        out |= _moments.unmarked_if_stock(state, "nu", {name: out[name] for name in group}, report)
+    wanted, weights = _names.index(places), {} if params is None else paths.named(params)
+    export, step = Export(saved, wanted), _native.steps_taken(saved)
+    states = [_State(k, x, places, export, step, report) for k, x in wanted.items()]
+    out: Arrays = {}
+    for state in states:
+        out |= state.filled(weights)
+    carried = set()
+    for x in states:
+        if isinstance(x.state, classes.DEFERRED):
+            rate = next(k for k, at in places.items() if at.state is x.state.rate_state)
+            carried |= _owed.restamp(out, x.owner, rate, x.home, x.origins, export, report)
+    _owed.report_lost(export, carried, weights, report)
+    _report_dropped(export, {name for x in states for name in x.read}, out, report)
     return out
 
 
-def _grouped(names: Iterable[str]) -> dict[_Key, list[str]]:
-    keys = {}
-    for name in names:
-        parts = re.fullmatch(r"((?:[^/]*/)*?)([A-Z]\w*(?:#\d+)?)\.(\w+)(?:/(.*))?", name)
-        keys[name] = _Key(*parts.groups("")) if parts else _Key("", name, "", "")
-    firsts = collections.defaultdict(set)
-    for key in keys.values():
-        firsts[key[:3]].add(key.path.partition(".")[0])
-    grouped = collections.defaultdict(list)
-    for name, key in keys.items():
-        if key.field in MOMENTS and firsts[key[:3]] <= {*Quantized._fields}:
-            key = key._replace(path=key.path.partition(".")[2])
-        grouped[key].append(name)
-    return {key: sorted(names) for key, names in grouped.items()}
+class _State:
+    """One state of the new optimizer, as it is filled."""
 
+    def __init__(
+        self,
+        owner: Owner,
+        names: dict[str, dict[str, Names]],
+        places: dict[str, _native.Place],
+        export: Export,
+        step: int,
+        report: Report,
+    ) -> None:
+        self.owner, self.home = owner, export.home(owner)
+        self.origins: dict[str, Owner] = {}  # Of each weight that was loaded.
+        self.read: set[str] = set()  # The saved names that were loaded, or reported as unusable.
+        self._places, self._export, self._step, self._report = places, export, step, report
+        self._names = {path: dict(fields) for path, fields in names.items()}
+        first = next(iter(next(iter(names.values())).values()))
+        self.state = places[next(iter(first.values()))].state
+        self._traits = Traits() if self.state is None else search.traits_of(self.state)
+        self._out: Arrays = {}
+        self._shared = {
+            field: self._names[""].pop(field)
+            for field, parts in names.get("", {}).items()
+            if field in _SHARED or not any(np.ndim(places[x].array) for x in parts.values())
+        }
 
-def _sources(wanted: Iterable[_Key], old: dict[_Key, _Value]) -> dict[_Key, _Key]:
-    """For each key, the same one, or that of another group if the groups have changed."""
-    elsewhere = collections.defaultdict(list)
-    for key in old:
-        elsewhere[key[1:]].append(key)
-    sources = {}
-    for key in wanted:
-        others = [key] if key in old else elsewhere[key[1:]]
-        if others and all(np.array_equal(old[x][0], old[others[0]][0]) for x in others[1:]):
-            sources[key] = others[0]
-    return sources
+    def filled(self, weights: dict[str, jax.Array]) -> Arrays:
+        afresh = "started afresh"
+        try:
+            self._require_sound(self.home)
+        except UnusableError as error:
+            self.home, afresh = None, f"started afresh, since {error}"
+        for field in self._shared:
+            self._fill_shared(field, afresh)
+        for path in filter(self._names.get, self._names):
+            self._fill_weight(path, weights.get(path), afresh)
+        second = {k: self._out[k] for k in self._out if self._places[k].field == "nu"}
+        return self._out | _moments.unmarked_if_stock(self.state, "nu", second, self._report)
 
+    def _require_sound(self, old: Owner | None) -> None:
+        """Raises unless a saved state has the fields that all its others depend on."""
+        if old is None:
+            return
+        for field in self._shared.keys() & self._traits.together:
+            self._read_shared(old, field)
+        if isinstance(self.state, classes.DEFERRED) and self._export.rate_count(old) is None:
+            raise UnusableError(f"{old.scope}LearningRate.count is missing or is no count")
 
-def _unused(old: dict[_Key, _Value], sources: dict[_Key, _Key]) -> list[_Key]:
-    """Less the copies that other groups had of what is used."""
-    used = {key[1:] for key in sources.values()}
-    return [key for key in old if key[1:] not in used]
+    def _read_shared(self, old: Owner, field: str) -> np.ndarray:
+        name, fresh = old.name(field), self._fresh(field, self._shared[field])
+        (x,) = _fitting.read(name, self._parts(old, field, ""), fresh, np.dtype("int8"))
+        if x.shape != fresh[0].shape:
+            raise UnusableError(f"{name} has another shape or type, {type_of(x)}")
+        return x
 
+    def _fill_shared(self, field: str, afresh: str) -> None:
+        name = self._shared[field][""]
+        (self._out[name],) = fresh = self._fresh(field, self._shared[field])
+        if self.home is None or not self._export.names(self.home, field):
+            self._report.changed(afresh, name)
+            return
+        try:
+            self._out[name] = self._report.fit(name, self._read_shared(self.home, field), fresh[0])
+        except UnusableError as error:
+            self._report.changed(f"started afresh, since {error}", name)
 
-def _fit(name: str, saved: _Value | None, fresh: _Value, report: Report) -> _Value:
-    if saved is None:
-        report.fit(name, None, fresh[0])
+    def _fill_weight(self, path: str, weight: jax.Array | None, afresh: str) -> None:
+        fields = self._names[path]
+        fresh = {field: self._fresh(field, names) for field, names in fields.items()}
+        origin = self.home and self._export.origin(self.owner, self.home, path)
+        values = None
+        try:
+            values = origin and self._fitted(origin, path, fresh, weight)
+        except UnusableError as error:
+            afresh = f"started afresh, since {error}"
+        if origin and values:
+            self.origins[path] = origin
+        for field, names in fields.items():
+            self._out |= zip(_in_order(names), (values or fresh)[field], strict=True)
+            if not values:
+                self._report.changed(afresh, self.owner.name(field, path))
+        if not values:
+            self._hold_marks()
+
+    def _fitted(
+        self, origin: Owner, path: str, fresh: dict[str, Value], weight: jax.Array | None
+    ) -> dict[str, Value]:
+        """One weight's arrays, by field."""
+        names = {field: origin.name(field, path) for field in fresh}
+        parts = {field: self._parts(origin, field, path) for field in fresh}
+        saved = {k: _fitting.read(names[k], parts[k], x, self._codes(k)) for k, x in fresh.items()}
+        _fitting.require_alike(*({names[k]: x[k] for k in fresh} for x in (saved, fresh)))
+        fresh = dict(fresh)
+        for field, (x, *_) in saved.items():
+            if _native.is_widened_stock(self._places[_in_order(self._names[path][field])[0]], x):
+                fresh[field] = [fresh[field][0].astype(np.float32)]
+        if isinstance(self.state, classes.AverageState):
+            fresh["average"] = _new_average(saved["average"], fresh["average"], weight)
+        if self.home and not self._export.agree(origin, self.home, self._traits.together):
+            saved = self._from_another_group(origin, path, saved)
+        if any(np.greater(fresh[k][0].shape, x[0].shape).any() for k, x in saved.items()):
+            self._hold_marks()
+        return {
+            k: _fitting.fit(self.owner.name(k, path), x, fresh[k], self._report)
+            for k, x in saved.items()
+        }
+
+    def _from_another_group(
+        self, origin: Owner, path: str, saved: dict[str, Value]
+    ) -> dict[str, Value]:
+        """A weight's arrays, if its old group had other counts than its new one."""
+        self._require_sound(origin)
+        if isinstance(self.state, classes.AverageState):
+            clocks = self._read_shared(origin, "clock"), self._out[self.owner.name("clock")]
+            whole, part = weight_average.on_another_clock(
+                saved["seen_whole"][0], saved["seen_part"][0], *clocks
+            )
+            return saved | {"seen_whole": [whole], "seen_part": [part]}
+        if not self._traits.moments:
+            raise UnusableError(
+                f"{origin.scope}{origin.kind} was at another step than its new group"
+            )
+        if self.home and not self._export.agree(origin, self.home, ("count",)):
+            for field in saved:
+                self._report.changed("moved to another step count", self.owner.name(field, path))
+        return saved
+
+    def _fresh(self, field: str, names: Names) -> Value:
+        """What a field starts from, at this point of the run."""
+        traits = self._traits
+        fresh = [to_numpy(_native.raw(self._places[name].array)) for name in _in_order(names)]
+        if _moments.is_marked(traits.moments, field, self._count()):
+            fresh[-1] = np.full_like(fresh[-1], new_weights.MARK)
+        if field == "since" and isinstance(self.state, classes.DEFERRED):
+            return [np.full_like(fresh[0], _owed.UNSTAMPED)]
+        if field in traits.steps and not traits.moments and "step" in traits.metrics():
+            return [np.full_like(fresh[0], self._step)]
         return fresh
-    if len(saved) == len(fresh) == 1:
-        return [report.fit(name, saved[0], fresh[0])]
-    if [x.shape[1:] for x in saved] == [x.shape[1:] for x in fresh]:  # The same rows of int8.
-        return [report.fit(name, saved[0], fresh[0]), Report().fit(name, saved[1], fresh[1])]
-    if len(saved) != len(fresh):
-        kinds = ["int8" if len(x) == 2 else x[0].dtype for x in (saved, fresh)]
-        report.changed(f"cast from {kinds[0]} to {kinds[1]}", name)
-    values = report.fit(name, _floats(saved), _floats(fresh))
-    if len(fresh) == 1:
-        return [values.astype(fresh[0].dtype)]
-    return list(map(to_numpy, _moments.quantized(values, fresh[0].dtype, jnp.asarray(fresh[1]))))
+
+    def _count(self) -> int:
+        count = self._out.get(self.owner.name("count"))
+        return 0 if count is None or count.ndim else int(count)
+
+    def _hold_marks(self) -> None:
+        name = self.owner.name("betas")
+        if name in self._out and _moments.is_marked(self._traits.moments, "nu", self._count()):
+            self._out[name] = new_weights.holding(self._out[name])
+
+    def _parts(self, old: Owner, field: str, path: str) -> Arrays:
+        names = self._export.names(old, field, path)
+        self.read |= {*names.values()}
+        return {part: self._export.arrays[name] for part, name in names.items()}
+
+    def _codes(self, field: str) -> np.dtype:
+        squared = field in ("nu", "sum_of_squares") and self._traits.moments != "adamax"
+        return np.dtype("uint8" if squared else "int8")
 
 
-def _floats(value: _Value) -> np.ndarray:
-    arrays = list(map(jnp.asarray, value))
-    return np.asarray(
-        formats.decode(Quantized(*arrays) if len(arrays) == 2 else arrays[0]), "float32"
-    )
+def _in_order(names: Names) -> list[str]:
+    """Codes before scales."""
+    return [names[part] for part in sorted(names)]
+
+
+def _new_average(saved: Value, fresh: Value, weight: jax.Array | None) -> Value:
+    """New columns share their rows' clocks, so their average must start from their weights."""
+    if not np.greater(fresh[0].shape, saved[0].shape)[1:].any():
+        return fresh
+    if (
+        weight is None
+        or isinstance(weight, jax.ShapeDtypeStruct)
+        or shape_of(weight) != fresh[0].shape
+    ):
+        raise UnusableError("its new columns need the new weights, as params")
+    return [to_numpy(weight).astype(fresh[0].dtype)]
+
+
+def _report_dropped(export: Export, read: set[str], out: Arrays, report: Report) -> None:
+    """Less the copies that other groups had of what is kept, such as their counts."""
+    for owner, by_path in export.index.items():
+        for path, fields in by_path.items():
+            for field, names in fields.items():
+                if read.isdisjoint(names.values()) and (
+                    path or not _is_kept(owner, field, export, out)
+                ):
+                    report.changed("dropped", owner.name(field, path))
+
+
+def _is_kept(owner: Owner, field: str, export: Export, out: Arrays) -> bool:
+    x, ending = export.get(owner, field), f"/{owner.kind}.{field}"
+    kept = (y for name, y in out.items() if f"/{name}".endswith(ending))
+    return x is not None and any(np.array_equal(exactly(x, y.dtype), y) for y in kept)

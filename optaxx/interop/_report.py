@@ -1,10 +1,12 @@
 """What the user must be told about a move, and the fitting of arrays that have changed."""
 
 import collections
-import re
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 import numpy as np
+
+from optaxx.interop._names import parse
 
 
 class Report:
@@ -12,28 +14,26 @@ class Report:
 
     def __init__(self) -> None:
         self._notices: list[str] = []
-        self._changes: dict[str, list[str]] = collections.defaultdict(list)
+        self._changes: dict[str, dict[str, None]] = collections.defaultdict(dict)
 
     def say(self, notice: str) -> None:
         self._notices.append(notice)
 
     def changed(self, how: str, name: str) -> None:
         """Notes that one array is not restored as it was saved."""
-        self._changes[how].append(name)
+        self._changes[how][name] = None
 
     def fit(self, name: str, saved: np.ndarray | None, fresh: np.ndarray) -> np.ndarray:
         """As much of `saved` as fits, and the rest from `fresh`. One axis may have changed."""
         if saved is None:
             self.changed("started afresh", name)
             return fresh
-        axes = [i for i, (a, b) in enumerate(zip(saved.shape, fresh.shape, strict=False)) if a != b]
-        floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (saved, fresh))
-        if saved.ndim != fresh.ndim or len(axes) > 1 or not (floats or saved.dtype == fresh.dtype):
+        if not can_fit(saved, fresh):
             self.changed("started afresh, since what was saved has another shape or type", name)
             return fresh
         if saved.dtype != fresh.dtype:
             self.changed(f"cast from {saved.dtype} to {fresh.dtype}", name)
-        for axis in axes:
+        for axis in np.flatnonzero(np.not_equal(saved.shape, fresh.shape)):
             old, new = saved.shape[axis], fresh.shape[axis]
             rest = "the new ones start afresh" if new > old else "the others are dropped"
             self.changed(f"resized from {old} to {new} entries on axis {axis}; {rest}", name)
@@ -42,17 +42,27 @@ class Report:
         return out
 
     def warnings(self) -> list[str]:
-        lines = [f"{how}: {_by_parameter(names)}" for how, names in self._changes.items()]
+        kinds = sorted(self._changes, key=lambda how: how != "dropped")  # A loss comes first.
+        lines = [f"{how}: {_by_parameter(self._changes[how])}" for how in kinds]
         changes = ["\n  ".join(["The state differs from the saved one:", *lines])] if lines else []
         return [*changes, *dict.fromkeys(self._notices)]
 
 
-def _by_parameter(names: list[str]) -> str:
+def can_fit(saved: np.ndarray, fresh: np.ndarray) -> bool:
+    """Whether they differ by no more than the length of one axis and a cast between floats."""
+    floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (saved, fresh))
+    if saved.ndim != fresh.ndim or not (floats or saved.dtype == fresh.dtype):
+        return False
+    return bool(np.not_equal(saved.shape, fresh.shape).sum() <= 1)
+
+
+def _by_parameter(names: Iterable[str]) -> str:
     """Names such as `Adam.mu/bias`, with each parameter's path given once."""
     fields, alone, paths = collections.defaultdict(list), [], collections.defaultdict(list)
     for name in names:
-        if parts := re.fullmatch(r"(.*?[A-Z][\w#]*\.\w+)/(.+)", name):
-            fields[parts[2]].append(parts[1])
+        owner, field, path = parse(name)
+        if path:
+            fields[path].append(owner.name(field))
         else:
             alone.append(name)
     for path, own in fields.items():

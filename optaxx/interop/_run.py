@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +12,11 @@ from optaxx._arguments import check_schedule
 from optaxx._state import search
 from optaxx._state.classes import LossScaleState, PlateauState
 from optaxx._types import T, Tree
-from optaxx.interop import _native
+from optaxx.interop import _native, _settings
 from optaxx.interop._arrays import placed_like
 from optaxx.interop._matching import Match
 from optaxx.interop._report import Report
-from optaxx.interop._theirs import Group, Settings, Theirs
+from optaxx.interop._theirs import Group, Settings, Theirs, number
 
 Rates: TypeAlias = optax.ScalarOrSchedule | Sequence[optax.ScalarOrSchedule]
 
@@ -32,7 +32,10 @@ def steps_of(
         if step is None:
             report.say("saved has no step count, so a schedule would not resume. Pass step=.")
         return step, step
-    reached = int(_number(_counting(theirs.scheduler), "last_epoch"))
+    reached = number(_counting(theirs.scheduler), "last_epoch")
+    if not 0 <= reached < 2**31:
+        raise ValueError(f"The scheduler's last_epoch is {reached}, which is no number of steps.")
+    reached = int(reached)
     if step is not None and reached < step:
         report.say(
             f"The scheduler is at {reached}, behind the optimizer's {step} steps. If it counts "
@@ -49,7 +52,7 @@ def with_rates(
     plateaus = search.find(opt_state, PlateauState)
     scale = float(plateaus[0].state.scale) if plateaus else 1.0
     if rates is None:
-        if scheduler is not None or any(_may_be_stale(x, found, scale) for x in new.groups):
+        if scheduler is not None or any(_may_be_stale(x, found, scale, step) for x in new.groups):
             report.say(
                 "The export keeps the learning rate of like, since a state does not say what the "
                 "next rate is. Pass learning_rate=, with your rate or schedule."
@@ -63,6 +66,8 @@ def with_rates(
         scale * float(check_schedule("learning_rate", x)(jnp.int32(step)))
         for x in _each(rates, new.groups)
     ]
+    for i, group in enumerate(new.groups):
+        values[i] *= _settings.rate_divisor(group.settings, step)
     groups = [
         Group(g.names, {**g.settings, "lr": x}) for g, x in zip(new.groups, values, strict=False)
     ]
@@ -70,6 +75,7 @@ def with_rates(
         if "_schedulers" in _counting(scheduler):
             raise ValueError("A scheduler made of others cannot be set. Leave it out, and step it.")
         own = {"_step_count": step + 1, "_last_lr": values, "last_lr": values[0]}
+        own |= _place_in_cycle(scheduler, step) if "T_cur" in scheduler else {}
         scheduler = {k: own.get(k, x) for k, x in scheduler.items()} | {"last_epoch": step}
     return dataclasses.replace(new, groups=groups, scheduler=scheduler)
 
@@ -81,7 +87,7 @@ def with_scaler(new: Theirs, opt_state: Tree, report: Report) -> Theirs:
     for state, _ in search.find(opt_state, LossScaleState):
         own = {"scale": float(state.loss_scale), "_growth_tracker": int(state.good_steps)}
         # It grows only when the two are equal.
-        last = int(_number(new.scaler, "growth_interval")) - 1
+        last = int(number(new.scaler, "growth_interval")) - 1
         own["_growth_tracker"] = min(own["_growth_tracker"], last)
         return dataclasses.replace(new, scaler={**new.scaler, **own})
     report.say("opt_state has no dynamic loss scale, so the scaler of like stays as it is.")
@@ -94,9 +100,14 @@ def with_loss_scale(opt_state: T, scaler: Settings | None, report: Report) -> T:
         return opt_state
     if not search.find(opt_state, LossScaleState):
         report.say("opt_state has no dynamic loss scale, so the saved scaler is left out.")
+        return opt_state
+    scale, good = (np.asarray(number(scaler, key)) for key in ("scale", "_growth_tracker"))
+    if not 2**-126 <= scale <= 2**126:  # In float32, with its reciprocal.
+        raise ValueError(f"The scaler's scale is {scale}, with which no step can be taken.")
+    if not 0 <= good < 2**31:
+        raise ValueError(f"The scaler's _growth_tracker is {good}, which is no number of steps.")
 
     def fill(state: LossScaleState) -> LossScaleState:
-        scale, good = (np.asarray(_number(scaler, key)) for key in ("scale", "_growth_tracker"))
         return state._replace(
             loss_scale=placed_like(scale, state.loss_scale),
             good_steps=placed_like(good, state.good_steps),
@@ -105,14 +116,23 @@ def with_loss_scale(opt_state: T, scaler: Settings | None, report: Report) -> T:
     return search.rewrite(opt_state, LossScaleState, fill)
 
 
-def _may_be_stale(group: Group, found: Match, scale: float) -> bool:
+def _place_in_cycle(scheduler: Settings, step: int) -> dict[str, int]:
+    """`CosineAnnealingWarmRestarts` goes by the length of its cycle and its step in that."""
+    length, growth = (int(number(scheduler, key)) for key in ("T_0", "T_mult"))
+    while growth > 1 and step >= length:
+        step, length = step - length, length * growth
+    return {"T_cur": step % length, "T_i": length}
+
+
+def _may_be_stale(group: Group, found: Match, scale: float, step: int) -> bool:
     """Whether a scheduler drives the group's rate, or our last step took another."""
     if "initial_lr" in group.settings:
         return True
     names = set(group.names)
     ours = [x.moments.rate for x in found.entries.values() if x.name in names]
+    scale *= _settings.rate_divisor(group.settings, max(step - 1, 0))
     known = [scale * rate for rate in ours if rate is not None]
-    return "lr" in group.settings and not np.allclose(known, _number(group.settings, "lr"), 1e-6, 0)
+    return "lr" in group.settings and not np.allclose(known, number(group.settings, "lr"), 1e-6, 0)
 
 
 def _each(rates: Rates, groups: Sequence[Group]) -> Sequence[optax.ScalarOrSchedule]:
@@ -124,7 +144,7 @@ def _each(rates: Rates, groups: Sequence[Group]) -> Sequence[optax.ScalarOrSched
             )
         return rates
     firsts = {
-        _number(g.settings, "initial_lr" if "initial_lr" in g.settings else "lr") for g in groups
+        number(g.settings, "initial_lr" if "initial_lr" in g.settings else "lr") for g in groups
     }
     if len(firsts) > 1:
         raise ValueError("Their groups have different rates. Give learning_rate one for each.")
@@ -135,9 +155,3 @@ def _counting(scheduler: Settings) -> Settings:
     if "best" in scheduler:
         raise ValueError("A scheduler that waits for a plateau counts no steps. Leave it out.")
     return scheduler
-
-
-def _number(settings: Settings, key: str) -> float:
-    if key not in settings:
-        raise ValueError(f"Expected {key!r} beside {', '.join(map(repr, settings))}.")
-    return float(cast(float, settings[key]))

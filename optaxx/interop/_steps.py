@@ -37,6 +37,8 @@ def decode(slot: str, key: str, saved: np.ndarray, betas: Betas) -> int | None:
     """The count, or `None` if this slot cannot tell it."""
     if slot == "rhos" or not saved.size:
         return None
+    if saved.dtype.kind not in "iuf":
+        raise ValueError(f"{key!r} is {saved.flat[0]!r}, which is not a number. Pass step=.")
     count = value = float(saved.flat[0])
     if slot != "count":
         which, ahead = _POWERS[slot]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 Settings: TypeAlias = Mapping[str, object]
 Saved: TypeAlias = Settings | Sequence[Settings]
@@ -27,3 +27,13 @@ class Theirs:
     groups: Sequence[Group] = ()
     scheduler: Settings | None = None
     scaler: Settings | None = None
+
+
+def number(settings: Settings, key: str, default: float | None = None) -> float:
+    """One of their settings, which may be a tensor."""
+    if (value := settings.get(key, default)) is None:
+        raise ValueError(f"Expected {key!r} beside {', '.join(map(repr, settings))}.")
+    try:
+        return float(cast(float, value))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Their {key!r} must be a number, got {value!r}.") from error

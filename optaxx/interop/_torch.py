@@ -42,13 +42,14 @@ def read(saved: Saved, names: Names) -> Theirs:
     return Theirs(arrays, found, *_companions(run))
 
 
-def write(new: Theirs, like: Saved, old: Theirs, weights: Settings) -> Saved:
+def write(new: Theirs, like: Saved, names: Names, weights: Settings) -> Saved:
     """Undoes `read`. Each tensor gets the strides of its weight, as fused kernels assume."""
-    run, state = _as_run(like), collections.defaultdict(dict)
+    run, old, state = _as_run(like), read(like, names), collections.defaultdict(dict)
     for key, x in new.arrays.items():
         name, _, slot = key.rpartition(".")
-        model = old.arrays.get(key) if slot == "step" else weights.get(name, old.arrays.get(key))
-        state[name][slot] = _tensor(np.asarray(x), model)
+        x, model = np.asarray(x), old.arrays.get(key)
+        x = x.reshape(-1, 1) if x.ndim == 1 and shape_of(model) == (len(x), 1) else x
+        state[name][slot] = _tensor(x, model if slot == "step" else weights.get(name, model))
     groups, optimizers = iter(new.groups), []
     for x in _optimizers(run):
         own = [next(groups) for _ in x["param_groups"]]
@@ -60,11 +61,8 @@ def write(new: Theirs, like: Saved, old: Theirs, weights: Settings) -> Saved:
         optimizer = new.arrays
     else:
         require_fit([], [f"{name}.{slot}" for name in state for slot in state[name]], [])
-        forms = given if isinstance(given, Sequence) else [given]
-        optimizers = [
-            _flattened(x) if _is_flattened(form) else x
-            for x, form in zip(optimizers, forms, strict=True)
-        ]
+        forms = cast(Sequence[Settings], given if isinstance(given, Sequence) else [given])
+        optimizers = [_in_form(x, form) for x, form in zip(optimizers, forms, strict=True)]
         optimizer = optimizers if isinstance(given, Sequence) else optimizers[0]
     if run is not like:
         return optimizer
@@ -102,9 +100,39 @@ def _optimizers(run: Settings) -> list[_StateDict]:
             out.append(_nested(x))
         elif "param_groups" in x:
             out.append(cast(_StateDict, x))
+        elif isinstance(x.get("state"), Mapping):
+            out.append(_of_torchrec(x))
+        elif x is not given and "sum" in x:  # One of FBGEMM's tables.
+            out.append({"state": {len(out): x}, "param_groups": [{"params": [len(out)]}]})
         elif x is not given:
             raise ValueError("Each optimizer in a list must be a state_dict, with param_groups.")
     return out
+
+
+def _in_form(x: _StateDict, form: Settings) -> Settings:
+    """Undoes `_optimizers`, for one of them."""
+    if _is_flattened(form):
+        return _flattened(x)
+    if "param_groups" in form:
+        return x
+    if "sum" in form:
+        return next(iter(x["state"].values()), {})
+    old = cast(Mapping[int | str, Settings], form["state"])
+    keys = {name: {_torchrec_slot(k): k for k in slots} for name, slots in old.items()}
+    state = {i: {keys[i].get(k, k): y for k, y in slots.items()} for i, slots in x["state"].items()}
+    return {**form, "state": state}
+
+
+def _of_torchrec(x: Settings) -> _StateDict:
+    """TorchRec's optimizers are keyed by name, and leave out their groups."""
+    given = cast(Mapping[int | str, Settings], x["state"])
+    state = {i: {_torchrec_slot(k): y for k, y in slots.items()} for i, slots in given.items()}
+    return {"state": {**state}, "param_groups": [{"params": [*state]}]}
+
+
+def _torchrec_slot(key: str) -> str:
+    """A fused table's sums are `<table>.momentum1`."""
+    return "sum" if key.endswith(".momentum1") else key
 
 
 def _ids(group: Settings) -> list[int | str]:

@@ -143,3 +143,57 @@ def test_the_default_is_strict_and_says_so():
     saved, params = export_state(ox.adam().init(h.tree()), None, "optaxx"), h.tree(0, shapes=GROWN)
     with pytest.raises(ValueError, match="strict=False"):
         import_state(saved, ox.adam().init(params), params, "optaxx")
+
+
+@pytest.mark.parametrize("joins", [100, 690, 750])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ox.adam(1.0, b2=0.99, b1=0.5),
+        ox.radam(1.0, b2=0.99, b1=0.5),
+        with_small_int8(ox.lazy(ox.adam(1.0, b2=0.99, b1=0.5, state_dtype=jnp.int8))),
+        ox.skip_nonfinite(ox.deferred_adam(1.0, b2=0.99, b1=0.5)),
+    ],
+)
+@pytest.mark.in_turn("joins")
+@pytest.mark.slow
+def test_a_new_weight_is_limited_until_its_moments_have_grown_and_no_longer(tx, joins):
+    @jax.jit
+    def train(w, state, steps):
+        small = jax.tree.map(lambda x: jnp.full_like(x, 1e-3), w)
+        state = jax.lax.fori_loop(0, steps, lambda _, x: tx.update(small, x, w)[1], state)
+        return state, tx.update(optax.tree.ones_like(w), state, w)[0]
+
+    old = {"a": jnp.zeros((2, 2))}
+    new = old | {"b": old["a"]}
+    saved = export_state(train(old, tx.init(old), joins)[0], old, "optaxx")
+    with pytest.warns(UserWarning, match="afresh"):
+        state = import_state(saved, tx.init(new), new, "optaxx", strict=False)
+    state, spike = train(new, state, 500)
+    assert abs(spike["b"]).max() < 1.001 and abs(spike["a"]).min() > 4
+    state, spike = train(new, state, 900)
+    h.assert_close(spike["b"], spike["a"], 0.1)
+    h.assert_close(optax.tree.get(state, "betas"), np.array([0.5, 0.99]))
+
+
+@pytest.mark.parametrize("shape", [(8, 6), (10, 4), (10, 6)])
+def test_the_average_of_new_entries_starts_from_their_weights(shape):
+    tx = ox.average_weights(ox.sgd(0.1), 0.9)
+    params, state = h.run(tx, h.tree(), h.gradients(3))
+    grown = params | {"kernel": jnp.full(shape, 5.0).at[:8, :4].set(params["kernel"])}
+    _, resumed = resume(tx, tx, grown, "resized|afresh")
+    expected = grown["kernel"]
+    if shape != (10, 6):
+        expected = expected.at[:8, :4].set(ox.averaged_weights(params, state)["kernel"])
+    h.assert_close(ox.averaged_weights(grown, resumed)["kernel"], expected)
+
+
+def test_an_average_keeps_its_age_in_a_group_with_another_decay():
+    def averaged(decay):
+        return ox.average_weights(ox.sgd(0.1), decay)
+
+    old, new = ox.param_groups(averaged, [{"mask": "bias", "decay": 0.5}], decay=0.9), averaged(0.9)
+    params, state = h.run(old, h.tree(), h.gradients(3))
+    saved = export_state(state, params, "optaxx")
+    resumed = import_state(saved, new.init(params), params, "optaxx", strict=False)
+    h.assert_close(ox.averaged_weights(params, resumed), ox.averaged_weights(params, state))

@@ -63,7 +63,7 @@ def test_names_do_not_depend_on_a_chains_tuples():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"optaxx_format_version": np.array(2)}, "format version 2.*upgrade"),
+        ({"optaxx_format_version": np.array(3)}, "format version 3.*upgrade"),
         ({"optaxx_format_version": "one"}, "format version one"),
         ({"optaxx_format_version": None}, 'not an "optaxx" export'),
         ({"Adam.count": None, "Other.x": 1}, "missing: Adam.count\n  surplus: Other.x"),

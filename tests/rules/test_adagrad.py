@@ -46,7 +46,7 @@ def test_equals_pytorch_and_hands_over():
         ox.interop.import_state(theirs.state_dict(), tx.init(params), params, "torch"), state
     )
     with pytest.raises(ValueError, match="no row-wise adagrad, which 'kernel'"):
-        ox.interop.export_state(ox.adagrad(0.1, row_wise=True).init(params), params, "torch")
+        ox.interop.export_state(ox.adagrad(0.1, row_wise=True).init(params), params, "paddle")
 
 
 @pytest.mark.filterwarnings("ignore:::fbgemm_gpu", "ignore:::torch")  # Theirs, on import.

@@ -37,7 +37,7 @@ class Progress(NamedTuple):
     is_best: jax.Array
 
     def traits(self) -> Traits:
-        return Traits()
+        return Traits(together=("best", "since_best"))
 
 
 @state

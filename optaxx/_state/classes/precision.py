@@ -47,6 +47,7 @@ class SpikeState(NamedTuple):
                 "spike": self.skipped & (self.in_a_row > 0),
                 "skipped_spikes": self.spikes,
             },
+            together=("in_a_row", "seen", "mean_norm"),
             keeps="the history of skip_spikes",
         )
 

@@ -28,7 +28,7 @@ class AdamState(NamedTuple):
     count: jax.Array
     mu: Tree
     nu: Tree  # Negative for `new_weights`, as in RAdam and deferred Adam.
-    betas: jax.Array  # (b1, b2), which an export needs for Paddle's powers.
+    betas: jax.Array  # (b1, b2), for exports. `new_weights` may negate b2.
 
     def traits(self) -> Traits:
         return traits.of_rule(self.count, "adam")

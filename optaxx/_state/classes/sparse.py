@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from optaxx._state import order_rules
 from optaxx._state.base import state
@@ -25,7 +27,7 @@ class DeferredState(NamedTuple):
     trace: Tree
     since: ByPath  # For each row, the step count at which it was current.
     ring: jax.Array  # See `backlog`.
-    settled_at: jax.Array  # The step count at which every row was.
+    settled_at: jax.Array  # See `last_settled`.
     stale_rows: jax.Array  # Rows whose gradient came before their catch-up, in all.
 
     def traits(self) -> Traits:
@@ -50,6 +52,15 @@ class DeferredAdamState(NamedTuple):
         return _deferred(self, "deferred_adam", "adam", "count")
 
 
+def last_settled(settled_at: ArrayLike) -> jax.Array:
+    """The last step count at which every row was current.
+
+    It is stored with its bits inverted, and so is negative. Format version 1 stored it as it is,
+    which tells `backlog.due` that such a state's rows take their turns in another order.
+    """
+    return jnp.maximum(settled_at, jnp.invert(settled_at))
+
+
 def _deferred(
     state: DeferredState | DeferredAdamState, name: str, rule: str, *steps: str
 ) -> Traits:
@@ -58,9 +69,10 @@ def _deferred(
         bans_in_use=order_rules.deferred(name),
         metrics=lambda: {
             "stale_rows": state.stale_rows,
-            "steps_behind": state.rate_state.count - state.settled_at,
+            "steps_behind": state.rate_state.count - last_settled(state.settled_at),
         },
-        steps=("since", "settled_at", *steps),
+        steps=("since", *steps),
+        together=("ring", "eps", "count", "settled_at"),
         moments=rule,
     )
 

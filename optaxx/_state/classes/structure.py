@@ -21,7 +21,11 @@ class AverageState(NamedTuple):
 
     def traits(self) -> Traits:
         return Traits(
-            Does.AVERAGES, bans=order_rules.AVERAGE, steps=("count",), keeps="the averaged weights"
+            Does.AVERAGES,
+            bans=order_rules.AVERAGE,
+            steps=("count",),
+            together=("clock",),
+            keeps="the averaged weights",
         )
 
 
@@ -38,6 +42,7 @@ class AccumulateState(NamedTuple):
             Does.GATES | Does.PERIODIC | Does.KEEPS_GRADIENTS,
             metrics=lambda: {"step": self.count, "microbatches": self.phase},
             steps=("count",),
+            together=("phase", "total"),
         )
 
 
@@ -71,6 +76,7 @@ class LookaheadState(NamedTuple):
         return Traits(
             Does.CHANGES_UPDATES | Does.PERIODIC,
             bans=order_rules.every_step("lookahead") + order_rules.final("lookahead"),
+            together=("phase",),
             keeps="lookahead's slow weights",
         )
 

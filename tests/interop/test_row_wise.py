@@ -1,0 +1,79 @@
+"""Row-wise Adagrad's sums, to and from FBGEMM and in TorchRec's forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optaxx as ox
+from optaxx.interop import export_state, import_state
+from tests import helpers as h
+
+TX = ox.adagrad(0.1, row_wise=True)
+SUMS = {"a": np.arange(3, dtype="float32"), "b": np.arange(3, 8, dtype="float32")}
+TABLES = {k: jnp.ones((len(x), 4)) for k, x in SUMS.items()}
+
+
+@pytest.mark.filterwarnings("ignore:::fbgemm_gpu", "ignore:::torch")  # Theirs, on import.
+def test_a_run_of_fbgemm_comes_in_and_goes_back():
+    pytest.importorskip("fbgemm_gpu")
+    from benchmarks import pytorch, tables
+
+    start, batches = tables.problem([3, 50, 400], 32, 5, 0.6)
+    tx, names = tables.ADAGRAD, ["0", "1", "2"]
+
+    def train(layer, batches):
+        for ids in batches:
+            (layer(*pytorch.without_padding(ids)).square().sum() / 2).backward()
+        return [jnp.array(w.numpy()) for w in layer.split_embedding_weights()]
+
+    def fbgemm(weights):
+        return pytorch.fbgemm_tables(weights, tables.RATE, tables.EPS)
+
+    weights = train(first := fbgemm(start), batches[:2])
+    saved = first.get_optimizer_state()
+    state = import_state(saved, tx.init(weights), weights, "torch", names=names, step=2)
+    weights, state, _ = jax.jit(tables.train_step(tx))(weights, state, batches[2])
+    like = (last := fbgemm(weights)).get_optimizer_state()
+    out = export_state(state, weights, "torch", like=like, names=names)
+    for theirs, ours in zip(like, out, strict=True):
+        theirs["sum"].copy_(ours["sum"])
+    h.assert_close(train(last, batches[:2]), train(first, [batches[2], *batches[:2]]))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {f"{k}.sum": x for k, x in SUMS.items()},
+        {"state": {k: {f"{k}.momentum1": x} for k, x in SUMS.items()}},
+        {
+            "state": {i: {"sum": x[:, None], "step": 2.0} for i, x in enumerate(SUMS.values())},
+            "param_groups": [{"params": [0, 1], "param_names": ["a", "b"]}],
+        },
+    ],
+    ids=["flat", "fused", "RowWiseAdagrad"],
+)
+def test_each_form_comes_in_and_goes_back(saved):
+    state = import_state(saved, TX.init(TABLES), TABLES, "torch", step=2)
+    h.assert_close(optax.tree.get(state, "sum_of_squares"), SUMS, 0, 0)
+    out = jax.tree.map(np.asarray, export_state(state, TABLES, "torch", like=saved))
+    np.testing.assert_equal(out, jax.tree.map(np.asarray, saved))
+
+
+def test_tables_may_be_joined_but_not_turned():
+    saved, joined = {f"{k}.sum": x for k, x in SUMS.items()}, jnp.ones((8, 4))
+    match = {"layout": lambda w: np.concatenate([w["a"], w["b"]]), "weights": TABLES}
+    state = import_state(saved, TX.init(joined), joined, "torch", step=2, **match)
+    np.testing.assert_array_equal(optax.tree.get(state, "sum_of_squares"), np.arange(8))
+    np.testing.assert_equal(export_state(state, joined, "torch", **match), saved)
+    square = {"a": jnp.ones((3, 3))}
+    with pytest.raises(ValueError, match="'a' has one sum for each row"):
+        import_state({"a.sum": SUMS["a"]}, TX.init(square), square, "torch", step=2, transpose=True)
+
+
+def test_sums_of_the_other_kind_are_refused():
+    full = ox.adagrad(0.1).init(TABLES)
+    for saved, state in ((TX.init(TABLES), full), (full, TX.init(TABLES))):
+        with pytest.raises(ValueError, match=r"misshapen: a\.sum"):
+            import_state(export_state(saved, TABLES, "torch"), state, TABLES, "torch", step=0)
