@@ -6,6 +6,7 @@ nav:
   - chains.md
   - half-precision.md
   - sparse.md
+  - recommenders.md
   - fine-tuning.md
   - groups-and-pruning.md
   - stopping.md

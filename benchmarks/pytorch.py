@@ -90,5 +90,10 @@ def fbgemm_tables(tables: Sequence[Any], rate: float, eps: float) -> Any:
 
 def without_padding(ids: np.ndarray) -> tuple[Any, Any]:
     """The real ids of some bags in one list, and where in it each bag starts."""
-    offsets = np.cumulative_sum((ids >= 0).sum(-1).ravel(), include_initial=True)
-    return tensor(ids[ids >= 0]).long(), tensor(offsets).long()
+    return with_offsets(ids[ids >= 0], (ids >= 0).sum(-1).ravel())
+
+
+def with_offsets(ids: np.ndarray, lengths: np.ndarray) -> tuple[Any, Any]:
+    """The same for jagged bags, less any ids after the last."""
+    offsets = np.cumulative_sum(lengths, include_initial=True)
+    return tensor(ids[: offsets[-1]]).long(), tensor(offsets).long()

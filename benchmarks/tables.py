@@ -59,10 +59,10 @@ def problem(
     return tables, batches
 
 
-def in_fbgemm(tables: Sequence[Any], batches: Sequence[np.ndarray]) -> harness.Contender:
+def in_fbgemm(tables: Sequence[Any], batches: Sequence[tuple[Any, Any]]) -> harness.Contender:
     """One fused operator for all the tables. It updates them in its backward pass."""
     layer = pytorch.fbgemm_tables(tables, RATE, EPS)
-    upcoming = harness.stream([pytorch.without_padding(ids) for ids in batches])
+    upcoming = harness.stream(batches)
 
     def step() -> None:
         pooled = layer(*next(upcoming))
@@ -75,8 +75,32 @@ def compare(*args: Any, **options: Any) -> Case:
     """Takes the arguments of `problem`."""
     tables, batches = problem(*args, **options)
     ours = harness.jitted(train_step(ADAGRAD), ADAGRAD, tables, jax.device_put(batches))
-    peers = {"FBGEMM": in_fbgemm(tables, batches)} if pytorch.HAS_FBGEMM else {}
+    peers = {}
+    if pytorch.HAS_FBGEMM:
+        peers["FBGEMM"] = in_fbgemm(tables, [pytorch.without_padding(ids) for ids in batches])
     return Case({OURS: ours, **peers}, sum(table.nbytes for table in tables))
+
+
+def compare_jagged(rows: int, bags: int, median: float, sigma: float, width: int = WIDTH) -> Case:
+    """Bags of log-normal lengths. Ours pads each batch's ids to the size of the largest batch."""
+    rng = np.random.default_rng(0)
+    table = jnp.asarray(rng.random((rows, width), np.float32))
+    lengths = rng.lognormal(np.log(median), sigma, (16, bags)).round().astype(np.int32)
+    ids = draw_ids(rng, rows, "Zipf", (16, lengths.sum(1).max())).astype(np.int32)
+    batches = list(zip(ids, lengths, strict=True))
+
+    def loss(table: jax.Array, ids: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pooled = optaxx.embedding_bag(table, ids, lengths=lengths)
+        return (pooled**2).sum() / 2, pooled
+
+    def step(table: jax.Array, state: Any, batch: tuple[jax.Array, jax.Array]) -> Any:
+        (_, pooled), grad = optaxx.sparse_value_and_grad(loss, True, has_aux=True)(table, *batch)
+        return *harness.stepper(ADAGRAD)(table, state, grad), pooled
+
+    ours, peers = harness.jitted(step, ADAGRAD, table, jax.device_put(batches)), {}
+    if pytorch.HAS_FBGEMM:
+        peers["FBGEMM"] = in_fbgemm([table], [pytorch.with_offsets(*x) for x in batches])
+    return Case({OURS: ours, **peers}, table.nbytes)
 
 
 CASES = {
@@ -90,4 +114,6 @@ CASES = {
     "The same bags, 20% full": partial(compare, [10**6], 4096, 20, 0.2),
     "10M rows, 1,024 bags of 50, 32 wide": partial(compare, [10**7], 1024, 50, width=32),
     "26 tables, 2,048 bags of 8 each": partial(compare, MANY, 2048, 8),
+    "3,000 jagged bags of about 15, 48 wide": partial(compare_jagged, 1_200_000, 3000, 10, 0.9, 48),
+    "512 jagged bags of about 100": partial(compare_jagged, 10**6, 512, 60, 1.0),
 }

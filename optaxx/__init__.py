@@ -31,6 +31,7 @@ from optaxx._sparse.embedding_bag import embedding_bag
 from optaxx._sparse.gradients import sparse_value_and_grad
 from optaxx._sparse.layouts import table_layouts
 from optaxx._sparse.lazy import lazy
+from optaxx._sparse.reset_rows import reset_rows
 from optaxx._state.classes import Progress, StoppingState
 from optaxx._structure.accumulation import accumulate
 from optaxx._structure.averaging import average_weights, averaged_weights
@@ -89,6 +90,7 @@ __all__ = [
     "radam",
     "recipes",
     "replicated",
+    "reset_rows",
     "scale_by_adagrad",
     "scale_by_adam",
     "scale_by_adamax",

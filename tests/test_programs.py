@@ -90,13 +90,16 @@ def test_word_vectors_are_the_same_dense_and_deferred():
 
 
 def test_the_recommender_learns_alike_with_far_less_state():
-    lines = example("recommender.py --steps 100").splitlines()[-3:]
+    out = example("recommender.py --steps 100")
+    lines = out.splitlines()[-6:-3]
     dense, sparse, row_wise = (
         [float(x.replace(",", "")) for x in line.split()[1:]] for line in lines
     )
     assert sparse[:2] == pytest.approx(dense[:2], abs=2e-3)  # The loss and the AUC.
     assert min(dense[1], row_wise[1]) > 0.7
     assert row_wise[3] < dense[3] / 30
+    assert numbers(r"(\d+) evictions", out.replace(",", ""))[0] > 100
+    assert numbers(r"published ([\d.]+)%", out)[0] < 20
 
 
 def test_a_pretrained_model_trains_alike_in_compact_state():

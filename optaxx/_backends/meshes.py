@@ -100,6 +100,12 @@ def varying(x: jax.Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def all_gather(x: jax.Array, axes: Axes) -> jax.Array:
+    """Inside `shard_map`, the `x` of each device along these axes, stacked."""
+    x = jax.lax.pcast(x, tuple(axis for axis in axes if axis not in varying(x)), to="varying")
+    return jax.lax.all_gather(x, axes, to="invarying")
+
+
 def count_true(flags: jax.Array) -> jax.Array:
     """How many are true. Inside `shard_map`, that is on all the devices that differ."""
     total = jnp.sum(flags, dtype=jnp.int32)

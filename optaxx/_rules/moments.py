@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,8 @@ def adam_like(
         assert isinstance(new, state_type)
         return out, new
 
-    return transformation(rule(new_weights.Marks(held=False, dropped=False)).init, update)
+    init = cast(Callable[[Tree], S], rule(new_weights.Marks(held=False, dropped=False)).init)
+    return transformation(init, update)
 
 
 def mean(rate: Scalar) -> Slot:

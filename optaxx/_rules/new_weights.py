@@ -20,7 +20,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._dtypes import like
 from optaxx._types import Scalar
 
 MARK = -np.finfo(np.float32).tiny
@@ -45,7 +44,10 @@ class Marks(NamedTuple):
 
     def carried(self, old: jax.Array, new: jax.Array) -> jax.Array:
         """A new second moment, with the mark of the old one if that lasts."""
-        return jnp.copysign(new, jnp.maximum(old, like(jnp.where(self.dropped, 1, -1), old)))
+        # As an integer, a marked float is negative even once it has decayed to minus zero.
+        bits = jax.lax.stop_gradient(old).view(f"int{8 * old.dtype.itemsize}")
+        limit = jnp.where(self.dropped, np.iinfo(bits.dtype).min, 0).astype(bits.dtype)
+        return jnp.where(bits < limit, -new, new)
 
     def recorded(self, b1: Scalar, b2: Scalar) -> jax.Array:
         """The betas for the state after the step."""

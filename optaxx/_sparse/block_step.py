@@ -163,7 +163,9 @@ def _homes(
     )
     whole = search.within(state, _needs_whole_table)
     coded = search.within(state, lambda node: isinstance(node, Quantized))
-    fresh = functools.cache(lambda: paths.named(jax.eval_shape(inner.init, weights.replace(weights))))
+    fresh = functools.cache(
+        lambda: paths.named(jax.eval_shape(inner.init, weights.replace(weights)))
+    )
 
     def checked_name(j: int, x: jax.Array) -> str:
         name = list(paths.named(state))[j]

@@ -1,6 +1,6 @@
 """Bringing rows up to date under a deferred optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from optaxx._backends import meshes
+from optaxx._dtypes import is_integer, shape_of
 from optaxx._sparse import backlog
 from optaxx._state import classes, search
 from optaxx._state.order_check import check_order
@@ -15,16 +16,18 @@ from optaxx._storage import precise_weights
 from optaxx._storage.precise_weights import Weight
 from optaxx._storage.rounding_noise import RowIds
 from optaxx._tables import gather_scatter, map_rows
-from optaxx._tables.indexed_slices import IndexedSlices
+from optaxx._tables.indexed_slices import IndexedSlices, is_sparse
 from optaxx._trees import paths
+from optaxx._trees.leaves import misfit
 from optaxx._types import Tree
 
 Params = TypeVar("Params")
 State = TypeVar("State")
+_Ids = ArrayLike | IndexedSlices | Sequence[ArrayLike | IndexedSlices]
 
 
 def catch_up(
-    params: Params, opt_state: State, indices: Mapping[str, ArrayLike] | None = None
+    params: Params, opt_state: State, indices: Mapping[str, _Ids] | Params | None = None
 ) -> tuple[Params, State]:
     """Applies the steps that `deferred_momentum` and `deferred_adam` have put off.
 
@@ -34,8 +37,10 @@ def catch_up(
     Args:
         params: The parameters.
         opt_state: The state of the whole optimizer.
-        indices: The ids about to be looked up, by the path of their table, in any shape.
-            `None` means every row of every table.
+        indices: The rows that are about to be looked up. Pass this batch's sparse gradients, of
+            which only the ids are computed under `jit`. They leave out any lookup that has no
+            gradient. Or pass the ids by the path of their table: an array of any shape, or a tuple
+            of arrays. `None` means every row of every table.
 
     Returns:
         The parameters and the state. Keep both or neither.
@@ -46,14 +51,12 @@ def catch_up(
 
     Examples:
         >>> tx, w = optaxx.deferred_momentum(0.1), {"table": jnp.ones((100, 8))}
-        >>> w, state = catch_up(w, tx.init(w), {"table": jnp.array([3, 7])})
+        >>> grad = optaxx.sparse_value_and_grad(lambda w, ids: w["table"][ids].sum(), "table")
+        >>> w, state = catch_up(w, tx.init(w), grad(w, jnp.array([3, 7]))[1])
+        >>> w, state = catch_up(w, state, {"table": jnp.array([3, 7])})  # The same, by hand.
     """
     weights = paths.named(params)
-    if unknown := [name for name in indices or {} if name not in weights]:
-        raise ValueError(
-            f"indices names {paths.preview(unknown)}, but the parameters are "
-            f"{paths.preview(weights)}."
-        )
+    listed = None if indices is None else _by_table(indices, weights)
     check_order(opt_state, using=classes.DEFERRED)
     extras, keepers = precise_weights.extras(opt_state), precise_weights.keepers(opt_state)
 
@@ -62,10 +65,10 @@ def catch_up(
             return state
         slots = {slot: paths.named(getattr(state, slot)) for slot in backlog.slots(state)}
         since, count = dict(state.since), state.rate_state.count
-        for name in since if indices is None else sorted(since.keys() & indices.keys()):
+        for name in since if listed is None else sorted(since.keys() & listed.keys()):
             moments = tuple(arrays[name] for arrays in slots.values())
             tables = _Tables(Weight(weights[name], extras.get(name)), moments, since[name])
-            ids = None if indices is None else indices[name]
+            ids = None if listed is None else listed[name]
             (weights[name], extra), moments, since[name] = _settle(
                 state, name, tables, ids, keepers.get(name)
             )
@@ -83,6 +86,39 @@ def catch_up(
     return paths.updated(params, weights), precise_weights.with_extras(opt_state, extras)
 
 
+def _by_table(indices: Tree, weights: Mapping[str, jax.Array]) -> dict[str, list[jax.Array]]:
+    """The arrays of ids for each table, from any of the forms that `catch_up` takes."""
+    gradients = any(map(is_sparse, jax.tree.leaves(indices, is_leaf=is_sparse)))
+    if gradients and not (isinstance(indices, Mapping) and indices.keys() <= weights.keys()):
+        indices = paths.named(indices)
+    if not isinstance(indices, Mapping):
+        raise TypeError(
+            "indices must be sparse gradients, or a mapping from tables' paths to ids, got "
+            f"{type(indices).__name__}."
+        )
+    if unknown := [name for name in indices if name not in weights]:
+        raise ValueError(
+            f"indices names {paths.preview(unknown)}, but the parameters are "
+            f"{paths.preview(weights)}."
+        )
+    found: dict[str, list[jax.Array]] = {name: [] for name in indices}
+    for name, given in indices.items():
+        for x in jax.tree.leaves(given, is_leaf=_is_one_array):
+            if is_sparse(x) and x.shape != shape_of(weights[name]):
+                raise misfit(name, x.shape, shape_of(weights[name]), "parameter")
+            # A gradient that is dense or by column steps every row, so none is left behind.
+            if is_sparse(x):
+                found[name] += [x.indices] if x.axis == 0 else []
+            elif not gradients or isinstance(x, list | tuple) or is_integer(x):
+                found[name].append(jnp.asarray(x))
+    return {name: ids for name, ids in found.items() if ids}
+
+
+def _is_one_array(x: object) -> bool:
+    """Whether this is a sparse gradient, or ids that are written out as Python numbers."""
+    return is_sparse(x) or (isinstance(x, list | tuple) and all(type(i) is int for i in x))
+
+
 class _Tables(NamedTuple):
     weight: Weight
     moments: backlog.Moments
@@ -90,7 +126,7 @@ class _Tables(NamedTuple):
 
 
 def _settle(
-    state: backlog.State, name: str, tables: _Tables, indices: ArrayLike | None, keeper: Tree
+    state: backlog.State, name: str, tables: _Tables, indices: list[jax.Array] | None, keeper: Tree
 ) -> _Tables:
     def settled(old: _Tables, rows: RowIds | None = None) -> _Tables:
         w = old.weight.precise()
@@ -107,10 +143,14 @@ def _settle(
 
     if indices is None:
         return jax.tree.map(lambda x, new: new.astype(x.dtype), tables, settled(tables))
-    ids, size = jnp.asarray(indices), len(tables.since)
+    first, *others = (_listed(ids, tables.since) for ids in indices)
+    return map_rows.visit(on_rows, sum(others, first), tables.since, tables)[1]
+
+
+def _listed(ids: jax.Array, since: jax.Array) -> IndexedSlices:
+    size = len(since)
     # A lookup counts negative ids from the end, and a row too many does no harm.
     ids = jnp.where(ids < 0, ids.astype(jnp.int32) + size, gather_scatter.valid_ids(ids, size))
-    if axes := tuple(meshes.varying(ids) - meshes.varying(tables.since)):
-        ids = jax.lax.all_gather(ids, axes, to="invarying")  # So that the copies stay equal.
-    listed = IndexedSlices(ids, jnp.zeros_like(ids, jnp.float32), (size,))
-    return map_rows.visit(on_rows, listed, tables.since, tables)[1]
+    if axes := tuple(meshes.varying(ids) - meshes.varying(since)):
+        ids = meshes.all_gather(ids, axes)  # So that the copies stay equal.
+    return IndexedSlices(ids, jnp.zeros_like(ids, jnp.float32), (size,))

@@ -93,6 +93,7 @@ def step(
         else:
             if jnp.ndim(w):
                 change, new = late_step(i, since[name], w, old, dense(g, old[0]))
+                stale += meshes.count_true(since[name] != before)
                 since[name] = skip.keep(backlog.stamp(since[name], count), since[name])
             else:
                 change, new = rule(i, widen(w), old, widen(g))

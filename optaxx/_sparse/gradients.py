@@ -1,6 +1,7 @@
 """Sparse gradients from an unchanged model."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -9,9 +10,9 @@ import jax.core
 import numpy as np
 
 from optaxx._dtypes import is_float
-from optaxx._sparse import cotangents, ordering, replay
+from optaxx._sparse import cotangents, ordering, replay, scatters
 from optaxx._sparse.nodes import Node, NotSparseError
-from optaxx._tables.indexed_slices import IndexedSlices, Leaf
+from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse
 from optaxx._trees import flax_boxes, masks, paths
 from optaxx._trees.leaves import Leaves
 from optaxx._trees.masks import Mask
@@ -19,6 +20,11 @@ from optaxx._trees.masks import Mask
 Params = TypeVar("Params")
 Rest = ParamSpec("Rest")
 Value = TypeVar("Value")
+
+_CONCATENATE = (
+    "Keep them as one table of shape [features * rows, width], and add each feature's first row to "
+    "its ids."
+)
 
 
 def sparse_value_and_grad(
@@ -81,6 +87,15 @@ def sparse_value_and_grad(
             ]
 
         value, grads = _without_dead_code(run, weights)
+        stacked = set(scatters.stacked_tables(traced.jaxpr, shapes))
+        for name, g in zip(leaves.names, grads, strict=True):
+            if is_sparse(g) and g.shape in stacked and g.axis == 0:
+                warnings.warn(
+                    f"{name!r}, of shape {g.shape}, is looked up as a stack of tables, but only "
+                    "its first axis counts as rows. So each id stores a whole table, and lazy "
+                    f"moves all of that table's rows. {_CONCATENATE}",
+                    stacklevel=2,
+                )
         return value, jax.tree.map(_or_no_gradient, leaves.replace(grads), is_leaf=paths.is_leaf)
 
     functools.update_wrapper(value_and_grad, fun)
@@ -118,6 +133,8 @@ def _slices(gradient: Node, name: str) -> IndexedSlices:
         raise ValueError(
             f"The gradient of {name!r} cannot be sparse: {cause}. Use the leaf only for "
             "lookups, or leave it out of the mask to get a dense gradient."
+            + f" Is it a stack of tables? {_CONCATENATE}"
+            * (len(gradient.shape) == 3)
         ) from None
 
 

@@ -1,13 +1,14 @@
 """The slices that one scatter in a backward pass adds to a table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
 from optaxx._backends import meshes
+from optaxx._dtypes import shape_of
 from optaxx._sparse.nodes import KEEPS_VALUES, Node, NotSparseError
 from optaxx._tables import gather_scatter
 from optaxx._tables.bags import Bags
@@ -55,6 +56,23 @@ def row_ids(eqn: JaxprEqn, starts: Node, shape: Shape) -> jax.Array | None:
         return None
     ids = starts.typed()[..., 0]
     return gather_scatter.valid_ids(_clamped(ids, shape[0] - 1) if _clamps(eqn) else ids, shape[0])
+
+
+def stacked_tables(jaxpr: Jaxpr, shapes: Collection[Shape]) -> Iterator[Shape]:
+    """Those of the tables' shapes that are looked up as `x[feature, id]` or `x[feature][id]`."""
+    # With a short second axis, that is rather a part of a row, as in `table[ids, head]`.
+    stacks = [shape for shape in shapes if len(shape) > 2 and shape[1] > shape[0]]
+    if not stacks:
+        return
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "scatter-add":
+            shape, dims = shape_of(eqn.outvars[0].aval), eqn.params["dimension_numbers"]
+            if shape in stacks and {0, 1} <= {*dims.inserted_window_dims}:
+                yield shape
+            elif shape not in shapes:
+                yield from (stack for stack in stacks if stack[1:] == shape)
+    for inner in subjaxprs(jaxpr):
+        yield from stacked_tables(inner, shapes)
 
 
 def factor(updates: Node, batch_axes: int, is_shared: Callable[[Node], bool]) -> Shared | None:

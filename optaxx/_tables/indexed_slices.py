@@ -291,16 +291,16 @@ def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
     return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
 
 
-def zeroed_if(condition: jax.Array, x: Leaf) -> Leaf:
+def zeroed_if(condition: jax.Array, x: L) -> L:
     """A widened leaf, or zeros in its place, whatever NaNs it has."""
 
     def clear(values: jax.Array) -> jax.Array:
         return jnp.where(condition, 0, values)
 
-    x = map_values(clear, x)
-    if is_sparse(x) and x._weights is not None:
-        x._weights = clear(x._weights)
-    return x
+    out = map_values(clear, x)
+    if isinstance(out, IndexedSlices) and out._weights is not None:
+        out._weights = clear(out._weights)
+    return out
 
 
 def map_values(fn: Callable[[jax.Array], jax.Array], x: L) -> L:

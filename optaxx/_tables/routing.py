@@ -256,7 +256,12 @@ def look_up(table: jax.Array, ids: jax.Array, split: Split) -> jax.Array:
     """`gather_scatter.look_up`, in which each device asks the owners for the rows that it needs."""
     size, (mesh, _, owners) = len(table), split
     spec = meshes.replaced(meshes.spec_of(table), 0, meshes.spec_of(ids))
-    own, columns = meshes.axes_of(ids), spec[ids.ndim :]
+    # Devices that hold different columns of a row must all ask for it.
+    columns = list(meshes.spec_of(table)[1:])
+    ids = meshes.reshard(
+        ids, meshes.inserted(meshes.spec_of(ids), ids.ndim, columns)[: ids.ndim], mesh
+    )
+    own = meshes.axes_of(ids)
     by_id = meshes.partition([own])
     flat = meshes.on_shards(jnp.ravel, by_id, ids)
 
@@ -273,12 +278,13 @@ def look_up(table: jax.Array, ids: jax.Array, split: Split) -> jax.Array:
 
     (answers,), _ = run(read, [route], [blank(route, table, table.dtype, size)], None)
     found = meshes.reshard(route.for_each_id(answers), [own, *columns], mesh)
-    return meshes.on_shards(
+    found = meshes.on_shards(
         lambda x, ids: x[:count].reshape(*ids.shape, *x.shape[1:]),
-        meshes.partition(spec),
+        meshes.partition([*meshes.spec_of(ids), *columns]),
         found,
         ids,
     )
+    return meshes.reshard(found, spec, mesh)
 
 
 @look_up.defjvp

@@ -91,6 +91,7 @@ def test_no_skew_changes_the_result(name, mesh):
         (P("data"), P(BOTH), "clipped"),
         (P(BOTH), P(), "adagrad"),
         (P("data", "model"), P("data"), "adagrad"),
+        (P("data", "model"), P(BOTH), "lazy"),
         (P(None, "model"), P("data"), "clipped"),
     ],
     ids=str,

@@ -67,6 +67,23 @@ def test_equals_fbgemm(bag, full):
     assert all(abs(a - b).max() > 0.01 for a, b in zip(ours, start, strict=True))
 
 
+@pytest.mark.parametrize("decay", ["l2_decay", "weight_decay"])
+def test_under_lazy_its_decay_follows_fbgemms_formulas(decay):
+    """Those of its GPU kernels. On a CPU, FBGEMM 1.8 ignores the decay."""
+    rule = ox.adagrad(0.1, 0.0, 1e-8, eps_placement="denominator", row_wise=True, **{decay: 0.2})
+    start, grads = h.tree()["table"], [g["table"] for g in h.sparse_gradients(5)]
+    w, sums = np.array(start, float), np.zeros((16, 1))
+    for g in grads:
+        rows = np.setdiff1d(g.indices, 16)
+        dense = np.asarray(h.densify(g))[rows]
+        sums[rows] += np.mean(
+            (dense + 0.2 * w[rows] * (decay == "l2_decay")) ** 2, 1, keepdims=True
+        )
+        rate = 0.1 / (np.sqrt(sums[rows]) + 1e-8)
+        w[rows] = (1 - 0.2 * (rate if decay == "l2_decay" else 0.1)) * w[rows] - rate * dense
+    h.assert_close(h.run(ox.lazy(rule), start, grads)[0], w)
+
+
 def bag_run(tx, rows, batches, weights=None, *, sparse, dtype=jnp.float32):
     def step(table, state, batch):
         ids, factor = batch
