@@ -32,7 +32,12 @@ def model(tree: str, grad_dtype: Any = jnp.float32) -> tuple[list[Any], list[Any
 
 
 def compare(
-    ours: Any, stock: Any, tree: str = "transformer", dtype: Any = jnp.float32, **torch: bool
+    ours: Any,
+    stock: Any,
+    tree: str = "transformer",
+    dtype: Any = jnp.float32,
+    rounded: bool = False,
+    **torch: bool,
 ) -> Case:
     params, grads, size = model(tree, dtype)
     contenders = {
@@ -42,7 +47,7 @@ def compare(
     if torch and pytorch.AVAILABLE:
         wide = optax.tree.cast(grads, jnp.float32)
         contenders["PyTorch"] = pytorch.adamw(params, wide, **torch)
-    return Case(contenders, size)
+    return Case(contenders, size, rounded)
 
 
 def compact(name: str) -> Case:
@@ -115,6 +120,15 @@ COMPACT = {  # For bfloat16 weights and gradients.
     "24-bit weights, int8 state": optaxx.skip_nonfinite(optaxx.master_weights(_INT8, bits=24)),
     "Stochastic rounding, int8 state": optaxx.skip_nonfinite(optaxx.stochastic_rounding(_INT8)),
 }
+ANY_RULE = {  # For float32 weights.
+    f"{name}, compact_state": (optaxx.compact_state(tx), tx)
+    for name, tx in (
+        ("Lion", optax.lion(1e-3)),
+        ("AdaBelief", optax.adabelief(1e-3)),
+        ("Adan", optax.adan(1e-3)),
+    )
+}
+
 _scaled = partial(compare, *SCALED, dtype=jnp.float16, clip=True, scaler=True)
 
 CASES = {
@@ -127,4 +141,5 @@ CASES = {
     "LAMB": partial(compare, *LAMB),
     "DeBERTa recipe, float16, lookahead": deberta,
     **{k: partial(compact, k) for k in COMPACT if "int8" in k},
+    **{k: partial(compare, *both, rounded=True) for k, both in ANY_RULE.items()},
 }

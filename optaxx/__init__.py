@@ -9,6 +9,7 @@ from optaxx._inspect.summary import summary
 from optaxx._optimizers.adam import adam, adamax, adamw, radam
 from optaxx._optimizers.descent import adagrad, sgd, sparse_momentum
 from optaxx._optimizers.lamb import lamb
+from optaxx._precision.compact import compact_state
 from optaxx._precision.loss_scale import dynamic_loss_scale, scale_loss
 from optaxx._precision.master import master_weights, stochastic_rounding
 from optaxx._precision.saving import get_master_weights, set_master_weights
@@ -41,6 +42,7 @@ from optaxx._structure.lookahead import lookahead
 from optaxx._structure.microbatch_mean import microbatch_mean
 from optaxx._structure.pruning import apply_pruning, prune
 from optaxx._structure.sharding import replicated, shard_state
+from optaxx._structure.state_shardings import state_shardings
 from optaxx._tables.indexed_slices import IndexedSlices
 from optaxx._trees.masks import Mask
 from optaxx._types import Scalar
@@ -69,6 +71,7 @@ __all__ = [
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_by_value",
+    "compact_state",
     "deferred_adam",
     "deferred_momentum",
     "dynamic_loss_scale",
@@ -107,6 +110,7 @@ __all__ = [
     "skip_spikes",
     "sparse_momentum",
     "sparse_value_and_grad",
+    "state_shardings",
     "stochastic_rounding",
     "summary",
     "table_layouts",

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import optaxx as ox
+from optaxx._state import classes
 from optaxx._storage import formats
 
 
@@ -39,6 +40,24 @@ def with_small_int8(tx):
             return tx.init(params)
 
     return tx._replace(init=init)
+
+
+class UnknownState(NamedTuple):
+    count: object
+    mu: object
+    nu: object
+    betas: object
+
+
+def unknown_adam():
+    """Our Adam, which takes every kind of gradient, with a state that optaxx does not know."""
+    rule = ox.scale_by_adam()
+
+    def update(updates, state, params=None):
+        updates, state = rule.update(updates, classes.AdamState(*state), params)
+        return updates, UnknownState(*state)
+
+    return optax.GradientTransformation(lambda params: UnknownState(*rule.init(params)), update)
 
 
 def after_a_plateau(lr, patience=1, factor=0.5):
@@ -80,6 +99,10 @@ TABLE = {
     "adam_bfloat16": Entry(lambda lr: ox.adam(lr, state_dtype=jnp.bfloat16), rounds_at_random=True),
     "adam_int8": Entry(
         lambda lr: with_small_int8(ox.adam(lr, state_dtype=jnp.int8)), differentiable=False
+    ),
+    "compact_state": Entry(
+        lambda lr: with_small_int8(ox.compact_state(then_rate(unknown_adam(), lr=lr))),
+        without=ox.adam,
     ),
     "adamax": Entry(lambda lr, b2=0.99, eps=1e-8: ox.adamax(lr, b2=b2, eps=eps)),
     "adagrad": Entry(lambda lr, start=0.1, eps=1e-7: ox.adagrad(lr, start, eps), 0.5),

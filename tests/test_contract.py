@@ -1,5 +1,7 @@
 """What every transformation promises. `devices/` adds the sharded part."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -107,7 +109,7 @@ def test_map_params_finds_exactly_the_weight_shaped_state(tx, params):
     for (path, x), mark in zip(
         jax.tree.leaves_with_path(state), jax.tree.leaves(marked), strict=True
     ):
-        by_path = x.dtype == "int32" or "trust_ratios" in str(path)
+        by_path = x.dtype == "int32" or re.search("trust_ratios|scales", str(path))
         assert isinstance(mark, str) == (x.shape in shapes and not by_path)
 
 

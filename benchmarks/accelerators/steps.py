@@ -125,6 +125,7 @@ def dense_pairs(model: list[tuple[int, ...]]) -> dict[str, Pair]:
             name: Pair(one(tx, "bfloat16", "bfloat16"), on_bfloat16)
             for name, tx in dense.COMPACT.items()
         },
+        **{name: pair(both) for name, both in dense.ANY_RULE.items()},
     }
 
 

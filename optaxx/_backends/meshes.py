@@ -55,6 +55,13 @@ def replaced(spec: Spec, dim: int, new: Spec) -> Spec:
     return inserted([*spec[:dim], *spec[dim + 1 :]], dim, new)
 
 
+def split_further(spec: Spec, shape: Sequence[int], axis: Hashable, mesh: AbstractMesh) -> Spec:
+    """`spec` with `axis` added to the first dimension that it divides, unless it has that axis."""
+    fits = (d for d, axes in enumerate(spec) if shape[d] % size(mesh, (*axes, axis)) == 0)
+    dim = None if axis in sum(spec, ()) else next(fits, None)
+    return [(*axes, axis) if d == dim else axes for d, axes in enumerate(spec)]
+
+
 def partition(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in spec))
 

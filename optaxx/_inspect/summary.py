@@ -1,16 +1,16 @@
 """What an optimizer does to each parameter, as a table."""
 
-import collections
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._dtypes import is_half, wide_dtype
+from optaxx._dtypes import is_half, is_integer, wide_dtype
 from optaxx._state import classes, search
 from optaxx._state.printing import Text, nbytes, size_in_words
 from optaxx._state.row_axes import owners
+from optaxx._state.traits import Does
 from optaxx._state.wrapping import Inner, as_inner
 from optaxx._storage import precise_weights
 from optaxx._tables.indexed_slices import IndexedSlices, is_sparse
@@ -34,6 +34,9 @@ def summary(
     It works for any optimizer, by watching 32 steps on stand-in weights: a leaf decays if
     it moves with no gradient, and is frozen if it does not move with one. So it takes the
     memory of training. If nothing has moved by then, as in a long window, it watches for longer.
+
+    If the leaves have different rules, a column names them. If any state is in int8, another names
+    those fields.
 
     A last line names any half-precision weights that are trained with neither `master_weights`
     nor `stochastic_rounding`. Another names any of Flax's float8 statistics that would be trained.
@@ -66,7 +69,7 @@ def summary(
         for w, chosen in zip(leaves, leaves.selected(sparse, "sparse"), strict=True)
     ]
     steps = _traced(lambda args: tx.update(*args)[0], (leaves.replace(grads), state, params))
-    costs, pruned = _state_bytes(tx, state, leaves), {}
+    arrays, places, pruned = jax.tree.leaves(state), _owned(tx, state, leaves), {}
     for found in search.find(state, classes.PruneState):
         masks = paths.named(found.state.pruned).items()
         pruned |= {name: "?" if abstract else f"{x.mean():.0%}" for name, x in masks}
@@ -82,10 +85,20 @@ def summary(
                 ("sparse" if is_sparse(step) else "dense") if trains[i] else "frozen",
                 "yes" if decays[i] else "no",
                 pruned.get(name, "-"),
-                size_in_words(costs[i]),
+                size_in_words(sum(nbytes(arrays[j]) for j in places[i])),
             )
         )
     rows.append(("total", "", "", "", "", size_in_words(nbytes(state))))
+    rules, coded = (
+        [", ".join(dict.fromkeys(filter(None, (x[j] for j in own)))) or "-" for own in places]
+        for x in _kinds(state)
+    )
+    for title, cells, plain in (
+        ("rule", rules, len({*rules} - {"-"}) < 2),
+        ("int8", coded, {*coded} <= {"-"}),
+    ):
+        if not plain:
+            rows = [(*row, cell) for row, cell in zip(rows, [title, *cells, ""], strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     looked_after, trained = (
@@ -149,9 +162,27 @@ def _moves(optimizer: Inner, leaves: Leaves) -> list[jax.Array]:
     return [trial(0.0, calls)[1], trains]
 
 
-def _state_bytes(optimizer: Inner, state: Tree, leaves: Leaves) -> collections.Counter[int | None]:
-    """The bytes that each weight owns, by its place."""
-    costs: collections.Counter[int | None] = collections.Counter()
-    for owner, x in zip(owners(state, optimizer.init, leaves), jax.tree.leaves(state), strict=True):
-        costs[owner.weight if owner else None] += nbytes(x)
-    return costs
+def _owned(optimizer: Inner, state: Tree, leaves: Leaves) -> list[list[int]]:
+    """For each weight, the places of its arrays among the leaves of the state."""
+    places: list[list[int]] = [[] for _ in leaves]
+    for j, owner in enumerate(owners(state, optimizer.init, leaves)):
+        if owner and owner.weight is not None:
+            places[owner.weight].append(j)
+    return places
+
+
+def _kinds(state: Tree) -> tuple[list[str], list[str]]:
+    """For each array of a state, the name of its rule, and that of its field if it is int8."""
+
+    def rule(owner: Tree, _: str, field: Tree) -> Tree:
+        does = search.traits_of(owner).does
+        is_rule = does & (Does.KEEPS_GRADIENTS | Does.UNKNOWN) and not does & Does.PERIODIC
+        name = type(owner).__name__.removesuffix("State").removeprefix("ScaleBy")
+        return jax.tree.map(lambda _: name if is_rule and owner else "", field)
+
+    def coded(_: Tree, name: str, field: Tree) -> Tree:
+        is_coded = isinstance(field, classes.Quantized)
+        return jax.tree.map(lambda x: name if is_coded and is_integer(x) else "", field)
+
+    rules, fields = (jax.tree.leaves(search.map_fields(fn, state)) for fn in (rule, coded))
+    return rules, fields

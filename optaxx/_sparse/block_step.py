@@ -13,7 +13,7 @@ from optaxx._hints.rows_in_place import WINDOWS, Window
 from optaxx._hints.skipped_step import Skip
 from optaxx._sparse import across_rows
 from optaxx._state import base, row_axes, search
-from optaxx._state.classes import LazyState, Quantized, RoundingState
+from optaxx._state.classes import CompactState, LazyState, Quantized, RoundingState
 from optaxx._state.traits import Does
 from optaxx._state.wrapping import Inner
 from optaxx._storage.rounding_noise import CountAndRows, RowIds
@@ -191,7 +191,7 @@ def _homes(
                 g = tables[places[weight]]
                 if g.axis and x.dtype.kind in "iu" and coded[j]:
                     raise ValueError(
-                        f"{weights.names[weight]!r} is looked up by column, but state_dtype=int8 "
+                        f"{weights.names[weight]!r} is looked up by column, but int8 state "
                         "keeps a scale for each row. Give it bfloat16 state, with param_groups."
                     )
                 like_table = (x.shape, axis) == (g.shape[: x.ndim if coded[j] else None], g.axis)
@@ -212,7 +212,7 @@ def _seed_of(state: Tree) -> list[str]:
     """The field that seeds a state's rounding, and so needs the rows' ids. See `rounding_noise`."""
     rule = search.traits_of(state).does & Does.ROUNDS_SLOTS
     rounds = rule and any(dtype_of(x).itemsize < 4 for x in jax.tree.leaves(state))
-    return ["count"] if rounds or isinstance(state, RoundingState) else []
+    return ["count"] if rounds or isinstance(state, RoundingState | CompactState) else []
 
 
 def _slots_of(state: Tree) -> Sequence[str]:

@@ -16,7 +16,7 @@ from optaxx._storage import precise_weights
 from optaxx._storage.precise_weights import Weight
 from optaxx._storage.rounding_noise import RowIds
 from optaxx._tables import gather_scatter, map_rows
-from optaxx._tables.indexed_slices import IndexedSlices, is_sparse
+from optaxx._tables.indexed_slices import IndexedSlices, early_ids, is_sparse
 from optaxx._trees import paths
 from optaxx._trees.leaves import misfit
 from optaxx._types import Tree
@@ -108,7 +108,7 @@ def _by_table(indices: Tree, weights: Mapping[str, jax.Array]) -> dict[str, list
                 raise misfit(name, x.shape, shape_of(weights[name]), "parameter")
             # A gradient that is dense or by column steps every row, so none is left behind.
             if is_sparse(x):
-                found[name] += [x.indices] if x.axis == 0 else []
+                found[name] += [early_ids(x)] if x.axis == 0 else []
             elif not gradients or isinstance(x, list | tuple) or is_integer(x):
                 found[name].append(jnp.asarray(x))
     return {name: ids for name, ids in found.items() if ids}

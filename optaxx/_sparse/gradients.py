@@ -87,15 +87,9 @@ def sparse_value_and_grad(
             ]
 
         value, grads = _without_dead_code(run, weights)
-        stacked = set(scatters.stacked_tables(traced.jaxpr, shapes))
-        for name, g in zip(leaves.names, grads, strict=True):
-            if is_sparse(g) and g.shape in stacked and g.axis == 0:
-                warnings.warn(
-                    f"{name!r}, of shape {g.shape}, is looked up as a stack of tables, but only "
-                    "its first axis counts as rows. So each id stores a whole table, and lazy "
-                    f"moves all of that table's rows. {_CONCATENATE}",
-                    stacklevel=2,
-                )
+        for shape in set(scatters.stacked_tables(traced.jaxpr, shapes)):
+            pairs = zip(leaves.names, grads, strict=True)
+            _warn_of_a_stack({k: g for k, g in pairs if is_sparse(g) and g.shape == shape})
         return value, jax.tree.map(_or_no_gradient, leaves.replace(grads), is_leaf=paths.is_leaf)
 
     functools.update_wrapper(value_and_grad, fun)
@@ -136,6 +130,16 @@ def _slices(gradient: Node, name: str) -> IndexedSlices:
             + f" Is it a stack of tables? {_CONCATENATE}"
             * (len(gradient.shape) == 3)
         ) from None
+
+
+def _warn_of_a_stack(suspects: dict[str, IndexedSlices]) -> None:
+    if names := [name for name, g in suspects.items() if g.axis == 0]:
+        warnings.warn(
+            f"{' or '.join(map(repr, names))} is looked up as a stack of tables, but only its "
+            "first axis counts as rows. So each id stores a whole table, and lazy moves all of "
+            f"that table's rows. {_CONCATENATE}",
+            stacklevel=3,
+        )
 
 
 def _or_no_gradient(x: object) -> object:

@@ -17,7 +17,7 @@ from optaxx._backends import meshes
 from optaxx._dtypes import is_float
 from optaxx._sparse.nodes import Node
 from optaxx._tables import map_rows
-from optaxx._tables.indexed_slices import IndexedSlices, cast_values, zeroed_if
+from optaxx._tables.indexed_slices import IndexedSlices, waiting_for
 
 
 def unordered_reads(
@@ -57,17 +57,14 @@ def unordered_reads(
 
 
 def after(reads: Sequence[jax.Array], x: IndexedSlices) -> IndexedSlices:
-    """`x`, with values that are known only once the reads are. XLA removes a mere barrier too soon.
-
-    The ids do not wait, so that `catch_up` can have them without any lookup.
-    """
-    # Inside `shard_map`, the values must not come to vary on more axes.
-    sizes = [abs(read).sum() for read in reads if meshes.varying(read) <= meshes.varying(x.values)]
+    """`x`, with ids that are known only once the reads are. XLA removes a mere barrier too soon."""
+    # Inside `shard_map`, the ids must not come to vary on more axes.
+    sizes = [abs(read).sum() for read in reads if meshes.varying(read) <= meshes.varying(x.indices)]
     if not sizes:
         return x
     x = x if x.indices.size else map_rows.no_rows(x)  # A deferred optimizer still writes rows.
     # No size is -1. XLA would see through `< 0`.
-    return cast_values(zeroed_if(jnp.stack([size == -1 for size in sizes]).any(), x), x.dtype)
+    return waiting_for(jnp.stack([size == -1 for size in sizes]).any(), x)
 
 
 def _is_a_form_of(table: Node, node: Node) -> bool:

@@ -61,7 +61,7 @@ def row_ids(eqn: JaxprEqn, starts: Node, shape: Shape) -> jax.Array | None:
 def stacked_tables(jaxpr: Jaxpr, shapes: Collection[Shape]) -> Iterator[Shape]:
     """Those of the tables' shapes that are looked up as `x[feature, id]` or `x[feature][id]`."""
     # With a short second axis, that is rather a part of a row, as in `table[ids, head]`.
-    stacks = [shape for shape in shapes if len(shape) > 2 and shape[1] > shape[0]]
+    stacks = [shape for shape in shapes if len(shape) > 2 and shape[1] > max(shape[0], 16)]
     if not stacks:
         return
     for eqn in jaxpr.eqns:

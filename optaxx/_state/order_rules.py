@@ -116,6 +116,20 @@ LAZY = (
     Ban("inside", Does.AVERAGES, "Put average_weights outside lazy, where it is as cheap."),
 )
 
+COMPACT = (
+    Ban(
+        "inside",
+        Does.BY_ROWS,
+        "compact_state would decode and round every row on every step. Put it inside lazy.",
+    ),
+    Ban(
+        "inside",
+        Does.DEFERS,
+        "compact_state cannot hold deferred_momentum or deferred_adam, whose moments catch_up "
+        "needs as floats. Use lazy(compact_state(...)) for the tables.",
+    ),
+)
+
 
 def every_step(wrapper: str) -> tuple[Ban, ...]:
     """For a wrapper that counts steps and follows the weights."""

@@ -78,6 +78,18 @@ def rewrite_fields(
     return rewrite(opt_state, tuple, visit)
 
 
+def map_fields(fn: Callable[[Tree, str, Tree], Tree], node: Tree) -> Tree:
+    """`fn(state, name, field)` of each field that holds no further state, in the leaves' order."""
+    if paths.is_state(node):
+        fields = paths.fields_of(node).items()
+        return base.rebuilt(
+            node, [map_fields(fn, x) if paths.has_state(x) else fn(node, k, x) for k, x in fields]
+        )
+    if paths.has_state(node):
+        return jax.tree.map(lambda x: map_fields(fn, x), node, is_leaf=lambda x: x is not node)
+    return fn(None, "", node)
+
+
 def within(opt_state: Tree, test: Callable[[Tree], bool]) -> list[bool]:
     """For each leaf of `opt_state`, whether it is in a state that passes `test`."""
     parts = jax.tree.leaves(opt_state, is_leaf=test)

@@ -9,6 +9,8 @@ from optaxx._state.classes import AccumulateState, SkipState, SpikeState
 from optaxx._state.traits import Does
 from optaxx._types import Tree
 
+_GATES = AccumulateState, SkipState, SpikeState, optax.MultiStepsState, optax.ApplyIfFiniteState
+
 
 def took_a_step(old_state: Tree, new_state: Tree) -> jax.Array | None:
     """False if a guard skipped the call, or it only added to a window. `None` if neither can be.
@@ -16,7 +18,9 @@ def took_a_step(old_state: Tree, new_state: Tree) -> jax.Array | None:
     A guard or a window that covers only some of the leaves does not count.
     """
     flags = []
-    for (old, _), found in zip(search.find(old_state), search.find(new_state), strict=True):
+    for (old, _), found in zip(
+        *(search.find(x, _GATES) for x in (old_state, new_state)), strict=True
+    ):
         if any(search.traits_of(x).does & Does.COVERS_SOME for x in found.around()):
             continue
         match old, found.state:

@@ -39,6 +39,8 @@ class Does(enum.Flag):
     """It leaves rows out of date."""
     AVERAGES = enum.auto()
     """It takes the rows that its inner transformation does not move to stand still."""
+    BY_ROWS = enum.auto()
+    """It gives its inner transformation only the rows in the batch."""
     READS_ALL_ROWS = enum.auto()
     """Each row's step depends on the weights of the other rows."""
     NEEDS_WHOLE_TABLE = enum.auto()

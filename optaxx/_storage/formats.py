@@ -2,31 +2,31 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from optaxx._arguments import is_zero
-from optaxx._backends import cpu
+from optaxx._backends import cpu, meshes
 from optaxx._dtypes import is_half, shape_of, wide_dtype, widen
 from optaxx._hints.skipped_step import Skip
 from optaxx._state.classes import Quantized
 from optaxx._storage import int8
-from optaxx._storage.rounding_noise import Seed
+from optaxx._storage.rounding_noise import Seed, cut_to_bfloat16
 from optaxx._tables import gather_scatter
 from optaxx._trees import flax_boxes, norms, paths
-from optaxx._trees.leaves import per_weight
+from optaxx._trees.leaves import is_placeholder, per_weight
 from optaxx._types import Scalar, Tree
 
 Stored: TypeAlias = jax.Array | Quantized[jax.Array]
 """One slot of one weight."""
 
-# Int8 is for leaves of this many entries, with rows of this many. A scale is shared by the
-# fewest last axes that hold `_GROUP` entries, and never by two rows.
+# Int8 is for leaves of this many entries, with rows of this many. See `scale_axes`.
 _LARGE, _WIDE, _GROUP = 4096, 8, 64
 
 
@@ -57,7 +57,8 @@ class Format:
 
     def first(self, slot: Slot, params: Tree) -> Tree:
         """The first state, sharded as the weights are."""
-        return per_weight(lambda w: _first(slot, w, self.dtype or wide_dtype(w)), params)
+        state = per_weight(lambda w: _first(slot, w, self.dtype or wide_dtype(w)), params)
+        return flax_boxes.with_fewer_axes(state) if slot.by_row else state
 
     def advance(self, slot: Slot, old: Stored, g: jax.Array, seed: Seed, skip: Skip) -> Stored:
         """The slot after a step."""
@@ -75,8 +76,7 @@ class StochasticBfloat16(Format):
 
     def advance(self, slot: Slot, old: Stored, g: jax.Array, seed: Seed, skip: Skip) -> Stored:
         x = _real(slot.advance(decode(old), g), "bfloat16")
-        rounded = _cut(x.astype(jnp.float32), seed.bits(x.shape)).astype(self.dtype)
-        new = skip.keep(rounded, entries(old))
+        new = skip.keep(to_bfloat16(x, seed.bits(x.shape)), entries(old))
         # Without the barrier, XLA rounds again in every consumer, from a copy of the old state.
         return cpu.on_one_cpu(jax.lax.optimization_barrier, lambda x: x, new)
 
@@ -94,21 +94,22 @@ class Int8(Format):
 
     def first(self, slot: Slot, params: Tree) -> Quantized[Tree]:
         def scales(w: jax.Array) -> jax.Array | None:
-            shape = shape_of(w)
-            if slot.by_row or math.prod(shape) < _LARGE or math.prod(shape[1:]) < _WIDE:
+            if slot.by_row or (ndim := scale_axes(w)) is None:
                 return None
-            axes = (n for n in range(1, len(shape)) if math.prod(shape[n:]) >= _GROUP)
-            zeros = gather_scatter.counters(w, max(axes, default=1)).astype(jnp.float32)
+            zeros = gather_scatter.counters(w, ndim).astype(jnp.float32)
             return zeros + jnp.asarray(slot.start, jnp.float32)
 
         def values(w: jax.Array) -> jax.Array:
             if scales(w) is not None:
                 dtype = np.uint8 if slot.squared else np.int8
                 return jnp.full_like(w, 0 if is_zero(slot.start) else np.iinfo(dtype).max, dtype)
-            small = slot.by_row or math.prod(shape_of(w)) < _LARGE
+            small = slot.by_row or not is_large(w)
             return _first(slot, w, wide_dtype(w) if small else jnp.dtype(jnp.bfloat16))
 
-        return Quantized(per_weight(values, params), per_weight(scales, params))
+        if is_placeholder(params):
+            return for_map_params(params)
+        trees = per_weight(values, params), per_weight(scales, params)
+        return Quantized(*map(flax_boxes.with_fewer_axes, trees))
 
     def advance(self, slot: Slot, old: Stored, g: jax.Array, seed: Seed, skip: Skip) -> Stored:
         assert isinstance(old, Quantized)
@@ -129,6 +130,54 @@ class Int8(Format):
             return skip.keep(new, old.codes.astype(new.dtype)).astype(self.dtype)
 
         return Quantized(cpu.on_one_cpu(in_place, plain, new), skip.keep(scales, old.scales))
+
+
+def is_large(w: jax.Array) -> bool:
+    """Whether narrow state is worth its noise. Inside `shard_map`, all the shards count."""
+    axes = meshes.varying(w) if isinstance(w, jax.core.Tracer) else ()
+    return math.prod([*shape_of(w), *map(jax.lax.axis_size, axes)]) >= _LARGE
+
+
+def scale_axes(w: jax.Array) -> int | None:
+    """How many of a weight's axes its scales have, or `None` if it is not to get int8 state.
+
+    Each row of a matrix has a scale, and so does each row in a stack of matrices. A last axis that
+    is shorter than any such row, as in a 3x3 convolution, shares its scale with the axes before it.
+    """
+    shape = shape_of(w)
+    if not is_large(w) or math.prod(shape[1:]) < _WIDE:
+        return None
+    if shape[-1] >= (_WIDE // 2 if len(shape) == 3 else _WIDE):
+        return len(shape) - 1
+    return max((n for n in range(1, len(shape)) if math.prod(shape[n:]) >= _GROUP), default=1)
+
+
+def codes_for(rule: str | None, field: str) -> np.dtype:
+    """The codes that one of our rules uses for a field. Squares have no sign."""
+    squared = field in ("nu", "sum_of_squares") and rule != "adamax"
+    return np.dtype("uint8" if squared else "int8")
+
+
+def for_map_params(codes: Tree) -> Quantized[Tree]:
+    """Tells `optax.tree.map_params` that the codes are like the parameters, and the scales not."""
+    return Quantized(codes, jnp.zeros(()))
+
+
+def leaves_of(field: Quantized[Tree]) -> list[Stored]:
+    """The leaves of a field, `None` too, with the scales of each next to its codes."""
+    codes, scales = (jax.tree.leaves(tree, is_leaf=paths.is_leaf) for tree in field)
+    return [x if y is None else Quantized(x, y) for x, y in zip(codes, scales, strict=True)]
+
+
+def from_leaves(leaves: Sequence[Stored], like: Quantized[Tree]) -> Quantized[Tree]:
+    """Undoes `leaves_of`."""
+    pairs = [x if isinstance(x, Quantized) else (x, None) for x in leaves]
+    return Quantized(*(paths.structure(like[n]).unflatten(x[n] for x in pairs) for n in range(2)))
+
+
+def to_bfloat16(x: jax.Array, noise: jax.Array) -> jax.Array:
+    """Rounds up or down by the noise, without bias."""
+    return cut_to_bfloat16(x.astype(jnp.float32), noise).astype(jnp.bfloat16)
 
 
 def requested(state_dtype: DTypeLike | None, name: str = "state_dtype") -> Format:
@@ -163,6 +212,11 @@ def decode(stored: Stored) -> jax.Array:
     return int8.decode(stored) if isinstance(stored, Quantized) else widen(stored)
 
 
+def decode_any(stored: Stored) -> jax.Array:
+    """The same, also for what `compact_state` has stored."""
+    return int8.decode_any(stored) if isinstance(stored, Quantized) else widen(stored)
+
+
 def init_wide(init: Callable[[Tree], Tree], params: Tree) -> Tree:
     """`init(params)`, with state widened where it is half only because the weights are.
 
@@ -183,17 +237,6 @@ def init_wide(init: Callable[[Tree], Tree], params: Tree) -> Tree:
     return flax_boxes.rebox(leaves, state)
 
 
-@jax.custom_jvp
-def _cut(x: jax.Array, noise: jax.Array) -> jax.Array:
-    """bfloat16 is the upper half of float32: adds noise to the lower half, and cuts it off."""
-    bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
-    noisy = jnp.where(jnp.isfinite(x), bits + (noise >> 16), bits)
-    return jax.lax.bitcast_convert_type(noisy & np.uint32(0xFFFF0000), jnp.float32)
-
-
-_cut.defjvps(lambda dx, *_: dx, None)  # On average it changes nothing.
-
-
 def _first(slot: Slot, weight: jax.Array, dtype: np.dtype) -> jax.Array:
     by_row = slot.by_row and len(shape_of(weight)) > 1
     x = gather_scatter.counters(weight).astype(dtype) if by_row else jnp.zeros_like(weight, dtype)
@@ -212,4 +255,4 @@ def decoded(field: Tree) -> dict[str, jax.Array]:
     if not isinstance(field, Quantized):
         return paths.named(field)
     values, scales = map(paths.named, field)
-    return values | {k: decode(Quantized(values[k], x)) for k, x in scales.items()}
+    return values | {k: decode_any(Quantized(values[k], x)) for k, x in scales.items()}

@@ -14,7 +14,7 @@ import numpy as np
 from optaxx._dtypes import is_float, is_half, wide_dtype, widen
 from optaxx._state import search
 from optaxx._state.classes import MasterState, RoundingState
-from optaxx._storage.rounding_noise import CountAndRows, RowIds, Seed
+from optaxx._storage.rounding_noise import CountAndRows, RowIds, Seed, cut_to_bfloat16
 from optaxx._trees import paths
 from optaxx._types import T, Tree
 
@@ -50,11 +50,13 @@ class Weight(NamedTuple):
         if seed is None or not is_half(value) or (extra is not None and extra.dtype != jnp.int8):
             return target
         target, lost = target.astype(jnp.float32), 16 if extra is None else 8
-        fine, digit = _in_digits(target, value.dtype)
         # The step's first bits are the same on another mesh, where sums are taken in another order.
         salt = jax.lax.stop_gradient(step).astype(jnp.float32).view(jnp.uint32) >> 15
-        noise = seed.salted_bits(salt) >> (32 - lost)
-        kept = (fine + noise.astype(jnp.int32)) >> lost
+        noise = seed.salted_bits(salt)
+        if extra is None and value.dtype == jnp.bfloat16:
+            return cut_to_bfloat16(target, noise)
+        fine, digit = _in_digits(target, value.dtype)
+        kept = (fine + (noise >> (32 - lost)).astype(jnp.int32)) >> lost
         return _as_if(kept.astype(jnp.float32) * (digit / 2 ** (16 - lost)), target)
 
     def holding(self, target: jax.Array) -> "Weight":

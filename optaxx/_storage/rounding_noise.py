@@ -3,6 +3,11 @@
 They are a hash of the step, the array and the entry's position in it. So they need no key, and are
 the same on any mesh and after a resume.
 
+A hash for each entry would take a quarter of an int8 step on a CPU. So only each line along the
+last axis is hashed, to `a` and `b`, and its entry `j` gets `a + b*j`. Each entry's noise is still
+uniform, and any two are independent, which is all that the mean and the variance of an error depend
+on.
+
 Under `lazy`, a rule sees only a block of a table's rows, in an order that depends on the batch and
 the mesh. For the same noise as in a dense step, it needs their ids. Since the result depends on
 those, they cannot be a hint, which a `jit` would lose. They travel in the state instead: for the
@@ -63,15 +68,20 @@ class Seed(NamedTuple):
     def bits(self, shape: Shape) -> jax.Array:
         """A uniform uint32 for each entry."""
         count, stream, rows = self
-        position = jnp.zeros(shape, jnp.uint32)
         whole = rows.table_shape[: len(shape)] if rows else shape
-        for axis in range(len(shape)):
-            index = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+
+        def index(axis: int, shape: Shape) -> jax.Array:
             if rows and axis == rows.axis:
-                index = jax.lax.broadcast_in_dim(rows.ids.astype(jnp.uint32), shape, (axis,))
-            position += index * np.uint32(math.prod(whole[axis + 1 :]) % 2**32)
+                return jax.lax.broadcast_in_dim(rows.ids.astype(jnp.uint32), shape, (axis,))
+            return jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+
+        lines = (*shape[:-1], 1) if shape else ()
+        line = jnp.zeros(lines, jnp.uint32)
+        for axis in range(len(shape) - 1):
+            line += index(axis, lines) * np.uint32(math.prod(whole[axis + 1 : -1]) % 2**32)
         # The seed comes last. Added to one axis first, it would be a kernel of its own.
-        return _mix(position + _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream)))
+        start = _mix(line + _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream)))
+        return start + _mix(~start) * index(len(shape) - 1, shape) if shape else start
 
     def salted_bits(self, salt: jax.Array) -> jax.Array:
         """Like `bits`, but other bits where the integer `salt` differs.
@@ -80,6 +90,17 @@ class Seed(NamedTuple):
         would never move. Multiples of the golden ratio spread out even consecutive salts.
         """
         return self.bits(salt.shape) + salt.astype(jnp.uint32) * np.uint32(0x9E3779B1)
+
+
+@jax.custom_jvp
+def cut_to_bfloat16(x: jax.Array, noise: jax.Array) -> jax.Array:
+    """bfloat16 is the upper half of float32: adds noise to the lower half, and cuts it off."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
+    noisy = jnp.where(jnp.isfinite(x), bits + (noise >> 16), bits)
+    return jax.lax.bitcast_convert_type(noisy & np.uint32(0xFFFF0000), jnp.float32)
+
+
+cut_to_bfloat16.defjvps(lambda dx, *_: dx, None)  # On average it changes nothing.
 
 
 def _mix(x: jax.Array) -> jax.Array:

@@ -1,7 +1,5 @@
 """Splitting the optimizer's state over the data-parallel devices, or saying that it is not."""
 
-import math
-
 import jax
 import jax.core
 import jax.numpy as jnp
@@ -10,6 +8,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from optaxx._arguments import check_choice
 from optaxx._backends import meshes
+from optaxx._state import search
 from optaxx._state.microbatches import fill_absent
 from optaxx._state.row_axes import owners
 from optaxx._state.wrapping import as_inner, transformation
@@ -27,6 +26,9 @@ def shard_state(
     updates are gathered, so the weights keep their own sharding. A leaf is split on its first
     dimension that the axis divides; one with none stays whole. The state is that of `inner`,
     so a checkpoint opens with or without this wrapper.
+
+    A weight that the axis already splits needs no gathering. On automatic axes only an `init`
+    outside `jit` can see that, so give that one the weights as you will train them.
 
     Args:
         inner: The whole optimizer.
@@ -57,6 +59,9 @@ def shard_state(
             lambda x: x, mesh=mesh, in_specs=none, out_specs=none, axis_names={axis}
         )(xs)
     )
+    # On automatic axes, a traced weight does not show that it is split, so `init` notes that. The
+    # note decides only where an update is, and never its value.
+    split_already: dict[str, bool] = {}
 
     def place(x: jax.Array | jax.ShapeDtypeStruct, spec: PartitionSpec) -> Tree:
         sharding = NamedSharding(mesh, spec)
@@ -75,7 +80,15 @@ def shard_state(
     def init(params: Tree) -> Tree:
         leaves = Leaves(params)
         weights = leaves.arrays()
+        for name, weight in zip(leaves.names, weights, strict=True):
+            if not isinstance(weight, jax.core.Tracer):
+                split_already[name] = _is_split_over(axis, weight)
         state = checked.init(leaves.replace(map(split, weights, weights)))
+        if explicit and search.find(state, optax.contrib.MuonState):
+            raise ValueError(
+                "optax.contrib.muon cannot multiply matrices that are split over explicit axes. "
+                "Use optaxx.muon, which takes the same arguments."
+            )
         arrays, structure = jax.tree.flatten(state)
         # Under `jit`, automatic sharding does not follow `zeros_like`.
         for j, owner in enumerate([] if explicit else owners(state, checked.init, leaves)):
@@ -104,6 +117,7 @@ def shard_state(
         if explicit:
             whole = [jax.reshard(steps[i], jax.typeof(weights[i]).sharding) for i in dense]
         else:
+            dense = [i for i in dense if not split_already.get(grads.names[i])]
             whole = gather([steps[i] for i in dense])
         for i, x in zip(dense, whole, strict=True):
             steps[i] = x
@@ -149,6 +163,11 @@ def replicated(
     return transformation(init, update)
 
 
+def _is_split_over(axis: str, weight: jax.Array) -> bool:
+    spec = getattr(getattr(weight, "sharding", None), "spec", ())
+    return axis in jax.tree.leaves(tuple(spec))
+
+
 def _on_mesh(x: object, mesh: Mesh) -> object:
     """Replicates a counter, which on one device would make the second step compile again."""
     if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.committed:
@@ -160,14 +179,8 @@ def _split_spec(weight: jax.Array, mesh: Mesh, axis: str, explicit: bool) -> Par
     """The weight's own spec, as far as it is known, with `axis` added to one dimension."""
     shape, traced = jnp.shape(weight), isinstance(weight, jax.core.Tracer)
     sharding = getattr(jax.typeof(weight) if traced else weight, "sharding", None)
-    own = [*getattr(sharding, "spec", ()), *[None] * len(shape)][: len(shape)]
-    names = [(x,) if isinstance(x, str) else x or () for x in own]
-    spec: list[object] = (
-        [PartitionSpec.UNCONSTRAINED] * len(shape) if traced and not explicit else own
-    )
-    if not any(axis in taken for taken in names):
-        for i, taken in enumerate(names):
-            if shape[i] % math.prod(mesh.shape[name] for name in (*taken, axis)) == 0:
-                spec[i] = (*taken, axis) if taken and (explicit or not traced) else axis
-                break
-    return PartitionSpec(*spec)
+    own = meshes.read(getattr(sharding, "spec", PartitionSpec()), len(shape))
+    spec = meshes.split_further(own, shape, axis, mesh.abstract_mesh)
+    if traced and not explicit:
+        return PartitionSpec(*(axis if axis in x else PartitionSpec.UNCONSTRAINED for x in spec))
+    return meshes.partition(spec)

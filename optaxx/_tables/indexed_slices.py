@@ -185,9 +185,9 @@ class IndexedSlices:
         count, kind = math.prod(self._keys.shape), ("rows", "columns")[self.axis]
         return f"IndexedSlices({count} {kind} of {self.dtype}{list(self.shape)})"
 
-    def _ids(self) -> jax.Array:
+    def _ids(self, word: int = 0) -> jax.Array:
         """Like `indices`, but a dropped id reads as `PADDING`."""
-        return jax.random.key_data(self._keys)[..., 0].view(jnp.int32) + gather_scatter.PADDING
+        return jax.random.key_data(self._keys)[..., word].view(jnp.int32) + gather_scatter.PADDING
 
     def _is_bagged(self) -> bool:
         return self._bag > 1 or self._weights is not None
@@ -291,6 +291,18 @@ def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
     return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
 
 
+def waiting_for(never: jax.Array, x: IndexedSlices) -> IndexedSlices:
+    """The same slices, whose ids are computed only after a flag that is always false."""
+    ids = jnp.where(never, gather_scatter.PADDING, x._ids())
+    children = _as_keys(ids, early=x._ids()), x._slices, x._weights
+    return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
+
+
+def early_ids(x: IndexedSlices) -> jax.Array:
+    """The ids, with no wait for the flag of `waiting_for`, nor for the lookups behind that."""
+    return x._ids(word=1)
+
+
 def zeroed_if(condition: jax.Array, x: L) -> L:
     """A widened leaf, or zeros in its place, whatever NaNs it has."""
 
@@ -345,7 +357,8 @@ def dense(x: Leaf, table: jax.Array) -> jax.Array:
     return jnp.zeros_like(widen(table)) + x if is_sparse(x) else widen(x)
 
 
-def _as_keys(ids: jax.Array) -> jax.Array:
+def _as_keys(ids: jax.Array, early: jax.Array | None = None) -> jax.Array:
     # `zeros_like` of a key is then a dropped id. XLA sees that `_ids` undoes this.
-    words = jnp.stack([(ids - gather_scatter.PADDING).view(jnp.uint32)] * 2, axis=-1)
+    both = ids, ids if early is None else early
+    words = jnp.stack([(x - gather_scatter.PADDING).view(jnp.uint32) for x in both], axis=-1)
     return jax.random.wrap_key_data(words, impl="threefry2x32")

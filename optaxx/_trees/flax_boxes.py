@@ -1,16 +1,21 @@
 """The boxes in which Flax keeps arrays: `nnx.Variable`, in all its kinds, and `nn.Partitioned`."""
 
 import functools
-from typing import Protocol, TypeGuard
+from typing import Protocol, TypeGuard, cast
 
 import jax
 import jax.core
 
+from optaxx._dtypes import shape_of
 from optaxx._types import T, Tree
+
+_AXIS_NAMES = "names", "out_sharding", "optimizer_sharding"
 
 
 class _Variable(Protocol):
     def copy(self, *, hijax: bool, ref: bool) -> Tree: ...
+    def get_metadata(self) -> dict[str, object]: ...
+    def replace(self, **changes: object) -> Tree: ...
 
 
 def read_mutable(tree: T) -> T:
@@ -46,6 +51,34 @@ def unbox(tree: T) -> T:
 def rebox(unboxed: Tree, original: T) -> T:
     """Undoes `unbox`, given its result or the leaves of it. Mutable boxes come back plain."""
     return jax.tree.structure(read_mutable(original)).unflatten(jax.tree.leaves(unboxed))
+
+
+def with_fewer_axes(tree: T) -> T:
+    """For state that has only the first axes of its weights, and so only those axes' names.
+
+    A box names the mesh axis of each of its weight's dimensions, and `tree.map` copies those names.
+    """
+
+    def fitted(box: Tree) -> Tree:
+        if not is_box(box):
+            return box
+        ndim = len(shape_of(unbox(box)))
+        if is_a(box, "flax.", "Variable"):
+            old = cast(_Variable, box).get_metadata()
+        else:
+            old = {"names": getattr(box, "names", None)}
+        new = {k: _first_axes(old[k], ndim) for k in _AXIS_NAMES if old.get(k) is not None}
+        return cast(_Variable, box).replace(**new) if new else box
+
+    return jax.tree.map(fitted, tree, is_leaf=is_box)
+
+
+def _first_axes(names: object, ndim: int) -> object:
+    if isinstance(names, jax.NamedSharding):
+        return names.update(spec=jax.P(*tuple(names.spec)[:ndim]))
+    if isinstance(names, jax.P):
+        return jax.P(*tuple(names)[:ndim])
+    return names[:ndim] if isinstance(names, tuple | list) else names
 
 
 def is_mutable(leaf: object) -> bool:

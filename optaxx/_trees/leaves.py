@@ -1,8 +1,9 @@
 """The trained leaves of a tree as a list, so that rules are written over lists."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Generic
+from typing import Generic, cast
 
 import jax
 import jax.numpy as jnp
@@ -122,11 +123,20 @@ class Leaves(Generic[T]):
         flat: list[object] = list(self._all if into is None else self._up_to(into))
         for i, x in zip(self._places, new, strict=True):
             flat[i] = x
-        return self._structure.unflatten(flat)
+        structure = self._structure if into is None else self._structure_of(into)
+        return cast(T, structure.unflatten(flat))
+
+    def _structure_of(self, other: Tree) -> paths.Structure:
+        """Ours, or that of a tree whose boxes name fewer axes. See `with_fewer_axes`."""
+        theirs = paths.structure(other)
+        if theirs == self._structure or theirs.num_nodes != self._structure.num_nodes:
+            return self._structure
+        unboxed = (paths.structure(flax_boxes.unbox(x)) for x in (self._tree, other))
+        return theirs if operator.eq(*unboxed) else self._structure
 
     def _up_to(self, other: Tree, what: str = "state") -> list[jax.Array]:
         try:
-            return self._structure.flatten_up_to(other)
+            return self._structure_of(other).flatten_up_to(other)
         except ValueError as error:
             ours, theirs = paths.named(self._tree), paths.named(other)
             odd = sorted(ours.keys() ^ theirs.keys())
@@ -160,6 +170,11 @@ def by_path(entries: dict[str, jax.Array]) -> ByPath:
     an empty tree, then takes the whole dict for one non-parameter.
     """
     return entries or jnp.zeros((), jnp.int32)
+
+
+def is_placeholder(params: Tree) -> bool:
+    """Whether this is the empty tree with which `optax.tree.map_params` calls `init`."""
+    return flax_boxes.is_a(params, "optax.", "Placeholder")
 
 
 def entries(state: ByPath) -> dict[str, jax.Array]:

@@ -1,7 +1,7 @@
 """Dotted paths that read the same for dicts, Linen, NNX and Equinox."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -14,9 +14,23 @@ from optaxx._types import T, Tree
 Path: TypeAlias = tuple[str, ...]
 
 
+class Structure(Protocol):
+    """JAX's `PyTreeDef`, which a type checker cannot see into."""
+
+    num_nodes: int
+
+    def flatten_up_to(self, tree: Tree, /) -> list[jax.Array]: ...
+    def unflatten(self, leaves: Iterable[object], /) -> Tree: ...
+
+
 def is_leaf(x: Tree) -> bool:
     """Where flattening stops: `None` keeps its place, and a sparse leaf is one leaf."""
     return x is None or is_sparse(x)
+
+
+def structure(tree: Tree) -> Structure:
+    """That of `tree`, down to the leaves of `is_leaf`."""
+    return jax.tree.structure(tree, is_leaf=is_leaf)
 
 
 def is_state(x: Tree) -> bool:

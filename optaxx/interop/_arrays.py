@@ -106,3 +106,13 @@ def require_fit(
     if lines:
         listed = "\n  ".join(["The two states do not fit each other:", *lines])
         raise ValueError(f"{listed}\n{hint}".rstrip())
+
+
+def finer(scales: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Scales that have only the first axes of `shape`, repeated for the others, which is exact.
+
+    Format version 1 had one scale for each layer of a narrow stacked leaf.
+    """
+    if not 0 < scales.ndim < len(shape) or scales.shape != shape[: scales.ndim]:
+        return scales
+    return np.broadcast_to(np.expand_dims(scales, tuple(range(scales.ndim, len(shape)))), shape)

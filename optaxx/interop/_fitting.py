@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxx._state.classes import Quantized
-from optaxx._storage import formats
-from optaxx.interop import _moments
-from optaxx.interop._arrays import exactly, to_numpy, type_of
+from optaxx._storage import formats, int8
+from optaxx.interop._arrays import exactly, finer, to_numpy, type_of
 from optaxx.interop._report import Report, can_fit
 
 Value: TypeAlias = list[np.ndarray]
@@ -20,8 +19,9 @@ class UnusableError(Exception):
     """Some saved arrays cannot be used. The message is a clause that names the one at fault."""
 
 
-def read(name: str, parts: Mapping[str, np.ndarray], fresh: Value, codes: np.dtype) -> Value:
-    """The saved value that is to replace `fresh`, if it is sound. Any int8 has these `codes`."""
+def read(name: str, parts: Mapping[str, np.ndarray], fresh: Value, codes: np.dtype | None) -> Value:
+    """The saved value that is to replace `fresh`, if it is sound. `codes` is as in `fit`."""
+    codes = np.dtype("int8") if codes is None else codes
     x, scales = parts.get("", parts.get("codes")), parts.get("scales")
     if x is None:
         raise UnusableError(f"{name} is missing" if scales is None else f"{name} has no codes")
@@ -31,7 +31,8 @@ def read(name: str, parts: Mapping[str, np.ndarray], fresh: Value, codes: np.dty
         like = np.dtype("float32") if len(fresh) == 2 else fresh[0].dtype
         value = [exactly(x, like, fresh[0].shape)]
     else:
-        value = x, scales = [exactly(x, codes), exactly(scales, np.dtype("float32"))]
+        x, scales = exactly(x, codes), exactly(scales, np.dtype("float32"))
+        value = [x, finer(scales, x.shape[: fresh[-1].ndim]) if len(fresh) == 2 else scales]
         fit = scales.ndim and scales.shape == x.shape[: scales.ndim] and scales.dtype.kind == "f"
         if x.dtype != codes or not fit:
             raise UnusableError(f"{name} has codes {type_of(x)} and scales {type_of(scales)}")
@@ -49,8 +50,11 @@ def require_alike(saved: Mapping[str, Value], fresh: Mapping[str, Value]) -> Non
             raise UnusableError(f"{name} is {type_of(x)}, but {lead} is {type_of(saved[lead][0])}")
 
 
-def fit(name: str, saved: Value, fresh: Value, report: Report) -> Value:
-    """As much of `saved` as fits, and the rest from `fresh`, in that one's format."""
+def fit(name: str, saved: Value, fresh: Value, codes: np.dtype | None, report: Report) -> Value:
+    """As much of `saved` as fits, and the rest from `fresh`, in that one's format.
+
+    Any int8 is encoded with these `codes`, as in `int8.nearest`.
+    """
     if len(saved) == len(fresh) == 1:
         return [report.fit(name, saved[0], fresh[0])]
     if [x.shape[1:] for x in saved] == [x.shape[1:] for x in fresh]:  # The same rows of int8.
@@ -58,10 +62,10 @@ def fit(name: str, saved: Value, fresh: Value, report: Report) -> Value:
     if len(saved) != len(fresh):
         kinds = ["int8" if len(x) == 2 else x[0].dtype for x in (saved, fresh)]
         report.changed(f"cast from {kinds[0]} to {kinds[1]}", name)
-    values = report.fit(name, _decoded(saved), _decoded(fresh))
+    values = report.fit(name, decoded(saved), decoded(fresh))
     if len(fresh) == 1:
         return [values.astype(fresh[0].dtype)]
-    return list(map(to_numpy, _moments.quantized(values, fresh[0].dtype, jnp.asarray(fresh[1]))))
+    return list(map(to_numpy, int8.nearest(jnp.asarray(values), fresh[1].ndim, codes)))
 
 
 def _as_floats(value: Value) -> np.ndarray:
@@ -69,7 +73,7 @@ def _as_floats(value: Value) -> np.ndarray:
     return value[0] if len(value) == 1 else np.broadcast_to(np.float32(0), value[0].shape)
 
 
-def _decoded(value: Value) -> np.ndarray:
+def decoded(value: Value) -> np.ndarray:
     arrays = list(map(jnp.asarray, value))
     stored = Quantized(*arrays) if len(arrays) == 2 else arrays[0]
-    return np.asarray(formats.decode(stored), "float32")
+    return np.asarray(formats.decode_any(stored), "float32")

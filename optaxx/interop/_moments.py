@@ -1,7 +1,7 @@
 """Finding and setting the moments and step counts in any chain, ours or stock optax's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias, cast, get_args
 
 import jax
@@ -14,12 +14,11 @@ from optaxx._arguments import check_choice
 from optaxx._dtypes import wide_dtype
 from optaxx._rules import new_weights
 from optaxx._sparse import backlog
-from optaxx._state import classes, search
+from optaxx._state import base, classes, search
 from optaxx._state.classes.sparse import last_settled
 from optaxx._state.optax_traits import ADAM_FAMILY
 from optaxx._state.traits import Does
 from optaxx._storage import formats, int8
-from optaxx._storage.rounding_noise import NEAREST
 from optaxx._trees import paths
 from optaxx._types import Shape, T, Tree
 from optaxx.interop._arrays import placed_like, shape_of
@@ -28,6 +27,12 @@ from optaxx.interop._report import Report
 from optaxx.interop._steps import Betas
 
 Marked: TypeAlias = classes.AdamState | classes.RAdamState | classes.DeferredAdamState
+
+STOCK_START = (
+    "Stock optax's Adam cannot limit the first steps of weights that have no saved moments. "
+    "Their second moments start at the size of the others', which suits gradients of that "
+    "size. optaxx.adam limits those steps to the learning rate, whatever the gradients."
+)
 
 
 class Moments(NamedTuple):
@@ -140,11 +145,12 @@ def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report)
             values = {k: new[k][slot] for k in paths.named(tree)}
             return _filled(tree, unmarked_if_stock(state, slot, values, report))
         values, scales = map(paths.named, tree)
+        given = unmarked_if_stock(state, slot, {k: new[k][slot] for k in values}, report)
         for k, x in values.items():
+            values[k] = jnp.asarray(given[k])
             if k in scales:
-                values[k], scales[k] = quantized(new[k][slot], x.dtype, scales[k])
-            else:
-                values[k] = jnp.asarray(new[k][slot])
+                codes = x.dtype if base.is_ours(state) else None
+                values[k], scales[k] = int8.nearest(values[k], scales[k].ndim, codes)
         return classes.Quantized(_filled(tree.codes, values), _filled(tree.scales, scales))
 
     def hold_marks(state: Marked) -> Marked:
@@ -159,17 +165,6 @@ def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report)
     return search.rewrite(opt_state, get_args(Marked), hold_marks)
 
 
-def quantized(values: np.ndarray, dtype: np.dtype, like: jax.Array) -> classes.Quantized[jax.Array]:
-    """Floats as codes, with scales of the rank of `like`."""
-    x = jnp.asarray(values, jnp.float32)
-    scales = int8.largest(x, like)
-    if dtype == np.uint8:
-        scales = jnp.where(new_weights.is_late(x).any(range(like.ndim, x.ndim)), -scales, scales)
-    return classes.Quantized(
-        int8.encode(x, scales, dtype, NEAREST, floor=True).astype(dtype), scales
-    )
-
-
 def unmarked_if_stock(
     state: Tree, slot: str, values: dict[str, np.ndarray], report: Report
 ) -> dict[str, np.ndarray]:
@@ -178,16 +173,17 @@ def unmarked_if_stock(
         return values
     if not any(np.signbit(np.real(x)).any() for x in values.values()):
         return values
-    report.say(
-        "Stock optax's Adam cannot limit the first steps of weights that have no saved moments. "
-        "Their second moments start at the size of the others', which suits gradients of that "
-        "size. optaxx.adam limits those steps to the learning rate, whatever the gradients."
-    )
-    kept = [np.real(x)[~np.signbit(np.real(x))].astype(float) for x in values.values()]
-    start = max((x.mean() for x in kept if x.size), default=0.0)
+    report.say(STOCK_START)
+    start = typical(values.values())
     return {
         k: np.where(np.signbit(np.real(x)), start, x).astype(x.dtype) for k, x in values.items()
     }
+
+
+def typical(second_moments: Iterable[np.ndarray]) -> float:
+    """The largest mean among the arrays, less their marked entries."""
+    kept = [np.real(x)[~np.signbit(np.real(x))].astype(float) for x in second_moments]
+    return max((x.mean() for x in kept if x.size), default=0.0)
 
 
 def set_step(opt_state: T, step: int, schedule_step: int) -> T:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from optaxx._state.classes import Quantized
-from optaxx.interop._conventions import MOMENTS
 
 
 class Owner(NamedTuple):
@@ -39,7 +38,7 @@ def index(names: Iterable[str]) -> Index:
         firsts[owner, field].add(path.partition(".")[0])
     out: Index = {}
     for name, (owner, field, path) in parsed.items():
-        is_int8 = field in MOMENTS and firsts[owner, field] <= {*Quantized._fields}
+        is_int8 = firsts[owner, field] <= {*Quantized._fields}
         part, _, weight = path.partition(".") if is_int8 else ("", "", path)
         out.setdefault(owner, {}).setdefault(weight, {}).setdefault(field, {})[part] = name
     return out

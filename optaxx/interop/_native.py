@@ -20,6 +20,7 @@ from optaxx._trees import flax_boxes, paths
 from optaxx._types import T, Tree
 from optaxx.interop._arrays import (
     exactly,
+    finer,
     named_array,
     placed_like,
     require_fit,
@@ -54,7 +55,7 @@ def read(saved: Mapping[str, object]) -> dict[str, np.ndarray]:
     """The arrays of an export, if its version is known."""
     if VERSION_KEY not in saved:
         raise ValueError(f'saved has no {VERSION_KEY!r}, so it is not an "optaxx" export.')
-    # Version 2 only gives a meaning to values that version 1 never wrote, so both read alike.
+    # Both versions have the same names. `finer` converts the one shape that differs.
     version = named_array(VERSION_KEY, saved[VERSION_KEY])
     if whole_number(version) not in range(1, VERSION + 1):
         raise ValueError(
@@ -71,6 +72,8 @@ def restore(arrays: dict[str, np.ndarray], opt_state: T) -> T:
     types = {name: jax.eval_shape(raw, x) for name, x in template.items()}
     for name in arrays.keys() & template.keys():
         arrays[name] = exactly(arrays[name], types[name].dtype, types[name].shape)
+        if re.search(r"/scales(\.|$)", name) and name.replace("/scales", "/codes", 1) in arrays:
+            arrays[name] = finer(arrays[name], types[name].shape)
         if is_widened_stock(found[name], arrays[name]):
             template[name] = jnp.zeros_like(template[name], np.float32)
             types[name] = types[name].update(dtype=np.float32)

@@ -8,13 +8,18 @@ as `init` gives them. If a field that the others depend on is, such as Adam's co
 does. Only schedules go on from the run's step whatever happens.
 """
 
+import contextlib
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optaxx._rules import new_weights
-from optaxx._state import classes, search
+from optaxx._state import base, classes, search
+from optaxx._state.optax_traits import ADAM_FAMILY
 from optaxx._state.traits import Traits
-from optaxx._storage import weight_average
+from optaxx._storage import formats, int8, weight_average
 from optaxx._trees import paths
 from optaxx._types import Tree
 from optaxx.interop import _fitting, _moments, _names, _native, _owed
@@ -87,8 +92,7 @@ class _State:
             self._fill_shared(field, afresh)
         for path in filter(self._names.get, self._names):
             self._fill_weight(path, weights.get(path), afresh)
-        second = {k: self._out[k] for k in self._out if self._places[k].field == "nu"}
-        return self._out | _moments.unmarked_if_stock(self.state, "nu", second, self._report)
+        return self._out
 
     def _require_sound(self, old: Owner | None) -> None:
         """Raises unless a saved state has the fields that all its others depend on."""
@@ -101,7 +105,7 @@ class _State:
 
     def _read_shared(self, old: Owner, field: str) -> np.ndarray:
         name, fresh = old.name(field), self._fresh(field, self._shared[field])
-        (x,) = _fitting.read(name, self._parts(old, field, ""), fresh, np.dtype("int8"))
+        (x,) = _fitting.read(name, self._parts(old, field, ""), fresh, None)
         if x.shape != fresh[0].shape:
             raise UnusableError(f"{name} has another shape or type, {type_of(x)}")
         return x
@@ -141,7 +145,9 @@ class _State:
         """One weight's arrays, by field."""
         names = {field: origin.name(field, path) for field in fresh}
         parts = {field: self._parts(origin, field, path) for field in fresh}
-        saved = {k: _fitting.read(names[k], parts[k], x, self._codes(k)) for k, x in fresh.items()}
+        saved = {
+            k: _fitting.read(names[k], parts[k], x, self._own_codes(k)) for k, x in fresh.items()
+        }
         _fitting.require_alike(*({names[k]: x[k] for k in fresh} for x in (saved, fresh)))
         fresh = dict(fresh)
         for field, (x, *_) in saved.items():
@@ -154,7 +160,7 @@ class _State:
         if any(np.greater(fresh[k][0].shape, x[0].shape).any() for k, x in saved.items()):
             self._hold_marks()
         return {
-            k: _fitting.fit(self.owner.name(k, path), x, fresh[k], self._report)
+            k: _fitting.fit(self.owner.name(k, path), x, fresh[k], self._own_codes(k), self._report)
             for k, x in saved.items()
         }
 
@@ -183,12 +189,31 @@ class _State:
         traits = self._traits
         fresh = [to_numpy(_native.raw(self._places[name].array)) for name in _in_order(names)]
         if _moments.is_marked(traits.moments, field, self._count()):
-            fresh[-1] = np.full_like(fresh[-1], new_weights.MARK)
+            if traits.moments != ADAM_FAMILY:
+                fresh[-1] = np.full_like(fresh[-1], new_weights.MARK)
+            elif len(fresh) == 1:
+                fresh[0] = np.full_like(fresh[0], self._typical_nu)
+            else:
+                values = jnp.full(fresh[0].shape, self._typical_nu)
+                fresh = [*map(to_numpy, int8.nearest(values, fresh[1].ndim, None))]
         if field == "since" and isinstance(self.state, classes.DEFERRED):
             return [np.full_like(fresh[0], _owed.UNSTAMPED)]
         if field in traits.steps and not traits.moments and "step" in traits.metrics():
             return [np.full_like(fresh[0], self._step)]
         return fresh
+
+    @functools.cached_property
+    def _typical_nu(self) -> float:
+        """Stock optax knows no `new_weights`, so there they start from a typical second moment."""
+        found, export = [], self._export
+        for old in export.of_kind(self.owner):
+            for path in export.index[old]:
+                parts = {k: export.arrays[x] for k, x in export.names(old, "nu", path).items()}
+                if (x := parts.get("", parts.get("codes"))) is not None:
+                    with contextlib.suppress(UnusableError):
+                        like = [np.broadcast_to(np.float32(0), x.shape)]
+                        found.append(_fitting.decoded(_fitting.read("", parts, like, None)))
+        return _moments.typical(found)
 
     def _count(self) -> int:
         count = self._out.get(self.owner.name("count"))
@@ -196,7 +221,11 @@ class _State:
 
     def _hold_marks(self) -> None:
         name = self.owner.name("betas")
-        if name in self._out and _moments.is_marked(self._traits.moments, "nu", self._count()):
+        if not _moments.is_marked(self._traits.moments, "nu", self._count()):
+            return
+        if self._traits.moments == ADAM_FAMILY:
+            self._report.say(_moments.STOCK_START)
+        elif name in self._out:
             self._out[name] = new_weights.holding(self._out[name])
 
     def _parts(self, old: Owner, field: str, path: str) -> Arrays:
@@ -204,9 +233,8 @@ class _State:
         self.read |= {*names.values()}
         return {part: self._export.arrays[name] for part, name in names.items()}
 
-    def _codes(self, field: str) -> np.dtype:
-        squared = field in ("nu", "sum_of_squares") and self._traits.moments != "adamax"
-        return np.dtype("uint8" if squared else "int8")
+    def _own_codes(self, field: str) -> np.dtype | None:
+        return formats.codes_for(self._traits.moments, field) if base.is_ours(self.state) else None
 
 
 def _in_order(names: Names) -> list[str]:

@@ -72,7 +72,7 @@ def test_a_batch_of_one_id_copies_no_table():
 # These move, or read, every row on every step. Under `lazy` they must not.
 WHOLE = """adam adamw adam_bfloat16 adam_int8 adamax radam lamb sgd momentum sparse_momentum popart
 track_leaf_norms train_only dynamic_loss_scale param_groups prune replicated skip_nonfinite
-skip_spikes""".split()  # noqa: SIM905
+skip_spikes compact_state""".split()  # noqa: SIM905
 NEVER_SPARSE = "accumulate", "lookahead", "deberta"  # They visit every row, and `lazy` says so.
 
 

@@ -77,6 +77,11 @@ def test_compact_steps(name):
     assert bytes_each < (two_leaves + 0.01 if "24-bit" in name else 0.1)
 
 
+@pytest.mark.parametrize(("name", "moments"), [*zip(dense.ANY_RULE, (1, 2, 4), strict=True)])
+def test_compact_state_stores_no_moment_in_float32(name, moments):
+    assert 4 * share(dense.ANY_RULE[name][0], TREES["matrices"], jnp.float32) < 1.05 * moments
+
+
 def test_the_norm_of_a_float16_convolution_is_one_flat_loop():
     tx, kernel = ox.clip_by_global_norm(1.0), jax.ShapeDtypeStruct((3, 3, 100, 64), jnp.float16)
     program = h.compiled(lambda g: tx.update(g, tx.init(g))[1], kernel, donate=())

@@ -48,6 +48,8 @@ def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
         end, state = h.run(tx, params, [place(g, mesh) for g in grads], start)
         h.assert_close(jax.jit(ox.catch_up)(end, state)[0], expected)
         states = [start, state]
+        planned = jax.jit(tx.init, out_shardings=ox.state_shardings(tx, params))(params)
+        states.append(planned)
         if mesh.explicit_axes:
             dense = place(h.tree(1), mesh)
             after = jax.jit(tx.update)(dense, start, params)[1]
@@ -78,6 +80,8 @@ def test_shard_state(mesh, specs, jit_init):
         params = place(whole, mesh, specs)
         start = (jax.jit(tx.init) if jit_init else tx.init)(params)
         end, state = h.run(tx, params, [place(g, mesh, specs) for g in grads], start)
+        planned = jax.jit(tx.init, out_shardings=ox.state_shardings(tx, params))(params)
+        assert_same_shardings(planned, tx.init(params))
     h.assert_close(state, expected)
     assert_same_shardings(end, params)
     if mesh.explicit_axes or not jit_init:

@@ -1,6 +1,8 @@
+import io
 import pickle
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +13,11 @@ from flax import serialization
 from safetensors.numpy import load_file, save_file
 
 import optaxx as ox
+from optaxx._storage.rounding_noise import Seed
+from optaxx._storage.rounding_noise import _mix as mix
 from optaxx.interop import export_state, import_state
 from tests import helpers as h
-from tests.interop import compact, format1
+from tests.interop import compact, format1, stacked
 from tests.table import TABLE
 
 
@@ -104,9 +108,21 @@ def from_pickle(folder, template):
     return pickle.loads((folder / "state.pickle").read_bytes())
 
 
+def noise_of_version_1(seed, shape):
+    """No release promises its noise. With that of its own release, a run must go on exactly."""
+    position = jnp.zeros(shape, jnp.uint32)
+    for axis in range(len(shape)):
+        index = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+        if seed.rows and axis == seed.rows.axis:
+            index = jax.lax.broadcast_in_dim(seed.rows.ids.astype(jnp.uint32), shape, (axis,))
+        position += index * np.uint32(np.prod(shape[axis + 1 :]))
+    return mix(position + mix(mix(seed.count.astype(jnp.uint32)) + np.uint32(seed.stream)))
+
+
 @pytest.mark.parametrize("fixture", [format1, compact], ids=lambda x: x.FOLDER.name)
 @pytest.mark.slow
-def test_saved_states_still_open_and_mean_the_same(fixture):
+def test_saved_states_still_open_and_mean_the_same(fixture, monkeypatch):
+    monkeypatch.setattr(Seed, "bits", noise_of_version_1)
     template = fixture.fresh()
     readers = from_export, from_orbax, from_flax, from_pickle
     saved, *others = (read(fixture.FOLDER, template) for read in readers)
@@ -114,6 +130,25 @@ def test_saved_states_still_open_and_mean_the_same(fixture):
         assert jax.tree.structure(other) == jax.tree.structure(template)
         chex.assert_trees_all_equal(other, saved)
     h.assert_close(fixture.resume(saved), load_file(fixture.FOLDER / "resumed.safetensors"))
+
+
+def from_equinox(folder, template):
+    eqx.tree_serialise_leaves(file := io.BytesIO(), from_pickle(folder, template))
+    file.seek(0)
+    return jax.tree.map(lambda _: jnp.load(file), template)
+
+
+@pytest.mark.parametrize("read", [from_export, from_orbax, from_flax, from_pickle, from_equinox])
+def test_version_1s_scales_of_a_stacked_leaf_are_converted_exactly(read):
+    template, w = stacked.fresh(), h.tree(0, shapes=stacked.SHAPES)
+    old = read(stacked.FOLDER, jax.device_get(template))
+    expected = load_file(stacked.FOLDER / "resumed.safetensors")
+    for strict in (True, False):
+        new = import_state(export_state(old, w, "optaxx"), template, w, "optaxx", strict=strict)
+        chex.assert_trees_all_equal_shapes_and_dtypes(new, template)
+        np.testing.assert_equal(stacked.moments(new), expected)
+    as_it_is, converted = (h.run(stacked.TX, w, [w], x)[0] for x in (old, new))
+    h.assert_close(as_it_is, converted, atol=0.03)  # It also trains on unconverted.
 
 
 def test_a_saved_window_of_the_deberta_recipe_goes_on():

@@ -85,6 +85,8 @@ def test_each_outcome_is_right_or_names_the_array(row):
 
     for _ in range(24):
         name, how = rng.choice(names), rng.choice(list(DAMAGE))
+        if how == "float16" and name.startswith("Unknown"):
+            continue  # That is no damage: stock state may have been saved in half precision.
         damaged = {
             k: x for k, x in (good | {name: DAMAGE[how](good[name])}).items() if x is not MISSING
         }

@@ -82,8 +82,8 @@ def test_of_the_gradients_only_the_ids_are_computed(name):
     got = want = table, TX.init(table)
     ids = jnp.arange(4000, 4016)
     assert not re.search(r" (tanh|dot)\(", h.compiled(caught_up, *got, ids).as_text())
-    only_ids = h.compiled(lambda *x: grad(*x)[1].indices, table, ids, donate=())
-    assert "f32[5000,2]" not in only_ids.as_text()
+    stamps = h.compiled(lambda *x: caught_up(*x)[1].since, *got, ids, donate=())
+    assert not re.search(r"= f32\S+ (?!parameter)", stamps.as_text())  # No id needs a lookup.
     for shift in (0, 100, 200, 0):
         got = step(*got, ids + shift)
         dense = jax.jit(jax.grad(LOSSES[name]))(want[0], ids + shift)

@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optaxx as ox
@@ -81,6 +82,29 @@ def test_a_rarely_seen_entry_of_a_busy_row_stays_bounded():
     grads[np.arange(3000) % 1000 > 0, :, 1:] = 0
     ours, exact = both("adam", grads)
     assert abs(ours).max() < 2 * abs(exact).max()
+
+
+@pytest.mark.parametrize("shape", [(2, 1024, 16), (2, 1024, 4), (2, 3, 128, 8)])
+def test_each_row_of_a_stacked_leaf_has_its_own_scale(shape):
+    grads = jnp.full((10, *shape), 1e-6).at[..., 0, :].set(1.0)
+    ours, exact = both("adam", grads)
+    assert ours[..., 1:, :].mean() == pytest.approx(exact[..., 1:, :].mean(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ox.adam(state_dtype=jnp.int8),
+        ox.skip_nonfinite(ox.compact_state(optax.adam(0.1))),
+        ox.compact_state(optax.masked(optax.adam(0.1), {"w": True, "b": True})),
+    ],
+)
+def test_map_params_gives_the_codes_a_tree_like_the_weights(tx):
+    params = {"w": jnp.ones(SHAPE), "b": jnp.ones(2)}
+    state = h.run(tx, params, [params])[1]
+    state = optax.tree.map_params(tx, jnp.multiply, state, {"w": False, "b": True})
+    moments = ox.interop.export_state(state, params, "popart")
+    assert not moments["Accl1___w"].any() and moments["Accl1___b"] == pytest.approx(0.1)
 
 
 def test_a_nan_shows():

@@ -7,6 +7,7 @@ their transformations, because features look for each other's states.
 
 from optaxx._state.classes.control import LeafNormsState, PlateauState, Progress, StoppingState
 from optaxx._state.classes.precision import (
+    CompactState,
     LossScaleState,
     MasterState,
     RoundingState,
@@ -45,6 +46,7 @@ __all__ = [
     "AdamaxState",
     "AverageState",
     "ClipState",
+    "CompactState",
     "DecayState",
     "DeferredAdamState",
     "DeferredState",

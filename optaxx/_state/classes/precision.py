@@ -1,4 +1,4 @@
-"""The states of the guards, loss scales and master weights."""
+"""The states of the guards, loss scales, master weights and compact state."""
 
 from typing import NamedTuple
 
@@ -102,3 +102,12 @@ class RoundingState(NamedTuple):
         if not jax.tree.leaves(self.correction):
             return Traits(bans=order_rules.final("stochastic_rounding"), steps=("count",))
         return Traits(bans=order_rules.final("master_weights"), steps=("count",), keeps=_MASTERS)
+
+
+@state
+class CompactState(NamedTuple):
+    count: jax.Array  # Steps applied, which seed the noise.
+    inner_state: Tree  # With a `Quantized` for each field that mirrors the parameters.
+
+    def traits(self) -> Traits:
+        return Traits(bans=order_rules.COMPACT, steps=("count",))

@@ -18,7 +18,7 @@ class LazyState(NamedTuple):
     inner_state: Tree
 
     def traits(self) -> Traits:
-        return Traits(Does.CHANGES_UPDATES, bans=order_rules.LAZY)
+        return Traits(Does.CHANGES_UPDATES | Does.BY_ROWS, bans=order_rules.LAZY)
 
 
 @state

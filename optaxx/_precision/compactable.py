@@ -1,0 +1,134 @@
+"""Which arrays of an optimizer's state may be rounded to one byte.
+
+An array qualifies if it has an entry for each entry of a weight. Its shape alone cannot tell that:
+for a square weight, Shampoo's factors have the same one. So `init` is traced again with every
+weight twice as wide, and the array must then be twice as wide too. That trace also shows which
+arrays are computed from the weights' values. Those are copies, whose last digits matter.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.extend.core import Jaxpr, Var
+
+from optaxx._dtypes import dtype_of, is_float, shape_of, widen
+from optaxx._state import base, search
+from optaxx._state.classes import Quantized
+from optaxx._state.traits import Does
+from optaxx._storage import formats, int8
+from optaxx._storage.formats import Stored
+from optaxx._trees import flax_boxes, paths
+from optaxx._trees.leaves import Leaves, is_placeholder
+from optaxx._types import Shape, Tree
+
+# Fields of optax's states that hold weights, averages, or gradients that are used again.
+_EXACT = {
+    *("cache", "init_params", "params", "params0", "x0", "z"),
+    *("ema", "measurement", "measurements"),
+    *("acc_grads", "grad", "updates", "diff_params_memory", "diff_updates_memory"),
+}
+_CENTRED = (
+    "centred RMSProp. It subtracts two moments that may be nearly equal, and from rounded ones the "
+    "result could be negative."
+)
+_FROM_SUMS = "{}. It computes the weights themselves from its sums, so they would be as coarse."
+_REFUSED = {  # By the name of the state.
+    "ScaleByRStdDevState": _CENTRED,
+    "ScaleByRStdDevWithCountState": _CENTRED,
+    "COCOBState": _FROM_SUMS.format("COCOB"),
+    "MadgradState": _FROM_SUMS.format("MADGRAD"),
+}
+
+
+def rounds_its_own(state: Tree) -> bool:
+    """Whether this is the state of one of our rules, which work on int8 as it is."""
+    return base.is_ours(state) and Does.ROUNDS_SLOTS in state.traits().does
+
+
+def first_state(init: Callable[[Tree], Tree], params: Tree) -> Tree:
+    """`init(params)`, with a `Quantized` for each field that mirrors the parameters."""
+    state = formats.init_wide(init, params)
+    for found, _ in search.find(state):
+        if reason := _REFUSED.get(type(found).__name__):
+            raise ValueError(f"compact_state cannot hold {reason}")
+    weights = Leaves(params)
+    names = [paths.dotted(path) for path, _ in paths.flatten(params, hidden=True)]
+    chosen = iter(_entry_for_entry(init, state, weights))
+
+    def compacted(owner: Tree, name: str, field: Tree) -> Tree:
+        leaves = jax.tree.leaves(field, is_leaf=paths.is_leaf)
+        flags = [x is not None and next(chosen) for x in leaves]
+        if not _may_round(owner, name) or isinstance(field, Quantized | optax.ApplyEvery):
+            return field
+        if is_placeholder(params):
+            holds = any(map(is_placeholder, jax.tree.leaves(field, is_leaf=is_placeholder)))
+            return formats.for_map_params(field) if holds else field
+        if not (any(flags) or _mirrors(field, names)):
+            return field
+        own = formats.codes_for(owner.traits().moments, name) if base.is_ours(owner) else None
+        stored = [_first(x, own) if flag else x for x, flag in zip(leaves, flags, strict=True)]
+        codes, scales = formats.from_leaves(stored, Quantized(field, field))
+        return Quantized(codes, flax_boxes.with_fewer_axes(scales))
+
+    return search.map_fields(compacted, state)
+
+
+def _may_round(owner: Tree, field: str) -> bool:
+    if base.is_ours(owner):
+        return rounds_its_own(owner) and field not in ("count", "betas")
+    return not (type(owner).__module__.startswith("optax.") and field in _EXACT)
+
+
+def _first(x: jax.Array, own_codes: jnp.dtype | None) -> Stored:
+    if (ndim := formats.scale_axes(x)) is None:
+        return x.astype(jnp.bfloat16) if formats.is_large(x) else x
+    return int8.nearest(widen(x), ndim, own_codes)
+
+
+def _mirrors(field: Tree, names: Sequence[str]) -> bool:
+    """Whether a field has a place for each weight, as `optax.tree.map_params` would find."""
+    if names == [""]:
+        return any(map(shape_of, jax.tree.leaves(field)))
+    known, flat = set(names), paths.flatten(field, hidden=True)
+    return any(paths.dotted(path[i:]) in known for path, _ in flat for i in range(len(path)))
+
+
+def _entry_for_entry(init: Callable[[Tree], Tree], state: Tree, weights: Leaves) -> list[bool]:
+    """For each array of the state, whether it follows a weight's shape and not its values."""
+    shapes = {shape_of(w) for w in weights if shape_of(w)}
+    if not shapes:
+        return [False] * len(jax.tree.leaves(state))
+    wider = [jax.ShapeDtypeStruct(_wider(shape_of(w)), dtype_of(w)) for w in weights]
+    traced, out = jax.make_jaxpr(lambda x: init(weights.replace(x)), return_shape=True)(wider)
+    copies = _depends(traced.jaxpr, [True] * len(wider))
+    then = {
+        path: x.shape
+        for (path, x), copy in zip(jax.tree.leaves_with_path(out), copies, strict=True)
+        if not copy
+    }
+    return [
+        is_float(x)
+        and dtype_of(x).itemsize <= 4
+        and shape_of(x) in shapes
+        and then.get(path) == _wider(shape_of(x))
+        for path, x in jax.tree.leaves_with_path(state)
+    ]
+
+
+def _wider(shape: Shape) -> Shape:
+    return (*shape[:-1], 2 * shape[-1]) if shape else ()
+
+
+def _depends(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
+    """Whether each result is computed from any of the inputs that are flagged."""
+    found = {var for var, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
+    for eqn in jaxpr.eqns:
+        flags = [isinstance(var, Var) and var in found for var in eqn.invars]
+        if eqn.primitive.name == "jit":
+            flags = _depends(eqn.params["jaxpr"].jaxpr, flags)
+        else:
+            flags = [any(flags)] * len(eqn.outvars)
+        found.update(var for var, flag in zip(eqn.outvars, flags, strict=True) if flag)
+    return [isinstance(var, Var) and var in found for var in jaxpr.outvars]
