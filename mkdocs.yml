@@ -7,6 +7,7 @@ nav:
   - half-precision.md
   - sparse.md
   - recommenders.md
+  - muon.md
   - fine-tuning.md
   - groups-and-pruning.md
   - stopping.md

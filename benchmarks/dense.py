@@ -16,6 +16,7 @@ from benchmarks.harness import OURS, Case
 _LAYER = [(512, 512)] * 4 + [(512, 2048), (2048, 512), (2048,)] + [(512,)] * 9
 TREES = {
     "transformer": [(16384, 512), *_LAYER * 7],
+    "a transformer's matrices": [shape for shape in _LAYER if len(shape) == 2] * 2,
     "odd shapes": [(1_000_003,), (1009, 997), (101, 103, 107), (3, 3, 331, 337), (13,)] * 7,
     "convolutions": [(3, 3, 256, 384), (384, 256, 3, 3), (384,)] * 16,  # Flax's, and Equinox's.
     "1,000 small leaves": [(31, 37), (37,), (96, 64), (5,)] * 250,
@@ -110,6 +111,7 @@ CLIPPED = (
 )
 SCALED = optaxx.dynamic_loss_scale(CLIPPED[0]), stock_loss_scale(CLIPPED[1])
 LAMB = optaxx.lamb(weight_decay=0.01), optax.lamb(1e-3, weight_decay=0.01)
+MUON = optaxx.muon(0.02), optax.contrib.muon(0.02)
 _INT8 = optax.chain(
     optaxx.clip_by_global_norm(1.0), optaxx.adam(weight_decay=0.01, state_dtype=jnp.int8)
 )
@@ -139,6 +141,7 @@ CASES = {
     "Float16 step, odd shapes": partial(_scaled, tree="odd shapes"),
     "Float16 step, convolutions": partial(_scaled, tree="convolutions"),
     "LAMB": partial(compare, *LAMB),
+    "Muon": partial(compare, *MUON, tree="a transformer's matrices"),
     "DeBERTa recipe, float16, lookahead": deberta,
     **{k: partial(compact, k) for k in COMPACT if "int8" in k},
     **{k: partial(compare, *both, rounded=True) for k, both in ANY_RULE.items()},

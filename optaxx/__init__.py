@@ -9,6 +9,7 @@ from optaxx._inspect.summary import summary
 from optaxx._optimizers.adam import adam, adamax, adamw, radam
 from optaxx._optimizers.descent import adagrad, sgd, sparse_momentum
 from optaxx._optimizers.lamb import lamb
+from optaxx._optimizers.muon import muon
 from optaxx._precision.compact import compact_state
 from optaxx._precision.loss_scale import dynamic_loss_scale, scale_loss
 from optaxx._precision.master import master_weights, stochastic_rounding
@@ -22,6 +23,7 @@ from optaxx._rules.clipping import clip_by_global_norm, clip_by_norm, clip_by_va
 from optaxx._rules.decay import add_decay
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.momentum import scale_by_momentum
+from optaxx._rules.muon import scale_by_muon
 from optaxx._rules.radam import scale_by_radam
 from optaxx._rules.schedules import warmup_schedule
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
@@ -87,6 +89,7 @@ __all__ = [
     "master_weights",
     "metrics",
     "microbatch_mean",
+    "muon",
     "param_groups",
     "pmean",
     "prune",
@@ -99,6 +102,7 @@ __all__ = [
     "scale_by_adamax",
     "scale_by_learning_rate",
     "scale_by_momentum",
+    "scale_by_muon",
     "scale_by_radam",
     "scale_by_trust_ratio",
     "scale_loss",

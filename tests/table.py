@@ -109,6 +109,7 @@ TABLE = {
     "row_wise_adagrad": Entry(lambda lr: ox.adagrad(lr, row_wise=True), 0.5),
     "radam": Entry(lambda lr, b2=0.9: ox.radam(lr, b2=b2)),
     "lamb": Entry(lambda lr, cap=2.0: ox.lamb(lr, max_weight_norm=cap), 0.02),
+    "muon": Entry(lambda lr, beta=0.5, eps=1e-8: ox.muon(lr, beta=beta, eps=eps), 0.05),
     "sgd": Entry(lambda lr, l1=1e-4, l2=1e-4: ox.sgd(lr, l1_decay=l1, l2_decay=l2)),
     "momentum": Entry(lambda lr, mu=0.9, damp=0.5: ox.sgd(lr, mu, dampening=damp)),
     "sparse_momentum": Entry(

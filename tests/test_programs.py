@@ -112,13 +112,15 @@ def test_the_recommender_learns_alike_with_far_less_state():
 
 def test_a_pretrained_model_trains_alike_in_compact_state():
     out = example(
-        "compact.py --steps 4 --held-out 1 --learning-rate 1e-4 --runs float32 24-bit stochastic"
+        "compact.py --steps 4 --held-out 1 --learning-rate 1e-4 --runs float32 24-bit stochastic "
+        "compact-lion"
     )
-    (before,), lines = numbers(r"Before: (\S+)", out), out.splitlines()[-3:]
-    wide, *compact = ([float(x) for x in line.split()[1:4]] for line in lines)
+    (before,), lines = numbers(r"Before: (\S+)", out), out.splitlines()[-4:]
+    wide, *compact, lion = ([float(x) for x in line.split()[1:4]] for line in lines)
     assert wide[0] < 0.995 * before < 5
     assert [run[0] for run in compact] == pytest.approx([wide[0]] * 2, rel=0.005)
-    assert [round(run[2], 1) for run in (wide, *compact)] == [8, 3, 2]
+    assert [round(run[2], 1) for run in (wide, *compact, lion)] == [8, 3, 2, 1]
+    assert lion[0] < before
 
 
 def test_the_fine_tune_learns():

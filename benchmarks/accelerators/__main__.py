@@ -5,7 +5,7 @@ import re
 from importlib.metadata import version
 
 from benchmarks import pages
-from benchmarks.accelerators import counts, pods, steps, targets
+from benchmarks.accelerators import counts, muon, pods, steps, targets
 
 Counted = dict[str, list[counts.Counts]]  # By step: ours, then optax's.
 _HEADLINES = {
@@ -59,6 +59,9 @@ def main() -> None:
             on_gpu |= counted if target == targets.GPU else {}
             blocks[f"{target}, {kind}"] = text = table(target, counted, dense=kind == "dense")
             print("\n" + text, flush=True)
+    if re.search(args.pattern, "muon", re.I):
+        blocks["muon"] = muon.report()
+        print("\n" + blocks["muon"], flush=True)
     if not targets.HAS_TPU:
         print("\nlibtpu is not installed, so nothing was compiled for a TPU.")
     elif re.search(args.pattern, "pod", re.I):

@@ -55,14 +55,36 @@ def count(program: jax.stages.Compiled) -> Counts:
     )
 
 
-def kernels(program: jax.stages.Compiled) -> list[Kernel]:
-    """What one step runs, taking the costliest branch of a conditional, and a loop once."""
+def kernels(program: jax.stages.Compiled, *, every_round: bool = False) -> list[Kernel]:
+    """What one step runs: the costliest branch of a conditional, and by default a loop once."""
     text = program.as_text()
-    bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
-    return list(_run(re.search(r"^ENTRY (%\S+)", text, re.M)[1], bodies))
+    return list(_run(re.search(r"^ENTRY (%\S+)", text, re.M)[1], _bodies(text), every_round))
 
 
-def _run(name: str, bodies: dict[str, str]) -> Iterator[Kernel]:
+def matmul_flops(program: jax.stages.Compiled) -> int:
+    """The operations of one step's matrix products, in every round of its loops."""
+    bodies = _bodies(program.as_text())
+
+    def within(name: str) -> int:
+        lines = [_INSTRUCTION.match(line).groups() for line in bodies[name].splitlines()]
+        arrays, total = {name: _arrays(shape) for name, shape, _, _ in lines}, 0
+        for name, _, op, rest in lines:
+            if op == "dot":
+                left = arrays[re.search(r"%[\w.-]+", rest)[0]][0].shape
+                summed = left[int(re.search(r"lhs_contracting_dims=\{(\d+)\}", rest)[1])]
+                total += 2 * summed * math.prod(arrays[name][0].shape)
+            total += sum(map(within, re.findall(r"calls=(%[\w.-]+)", rest)))
+        return total
+
+    found = kernels(program, every_round=True)
+    return sum(within(x) for k in found for x in re.findall(r"calls=(%[\w.-]+)", k.text))
+
+
+def _bodies(text: str) -> dict[str, str]:
+    return dict(re.findall(r"^(?:ENTRY )?(%\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
+
+
+def _run(name: str, bodies: dict[str, str], every_round: bool) -> Iterator[Kernel]:
     values: dict[str, list[Array]] = {}
     for line in bodies[name].splitlines():
         name, shape, op, rest = _INSTRUCTION.match(line).groups()
@@ -71,8 +93,10 @@ def _run(name: str, bodies: dict[str, str]) -> Iterator[Kernel]:
         called = [x for x in re.findall(r"%[\w.-]+", attributes) if x in bodies]
         if op in ("conditional", "while", "call"):
             yield Kernel(op, [], [], line)
-            branches = (list(_run(x, bodies)) for x in called)
-            yield from max(branches, key=lambda branch: sum(k.bytes_moved for k in branch))
+            branches = (list(_run(x, bodies, every_round)) for x in called)
+            costliest = max(branches, key=lambda branch: sum(k.bytes_moved for k in branch))
+            rounds = every_round and re.search(r'known_trip_count":\{"n":"(\d+)"', attributes)
+            yield from costliest * (int(rounds[1]) if rounds else 1)
         elif not _FREE.fullmatch(op) and "ConcatBitcast" not in attributes:
             read = [
                 x for operand in set(re.findall(r"%[\w.-]+", operands)) for x in values[operand]

@@ -77,14 +77,17 @@ def first_state(init: Callable[[Tree], Tree], params: Tree) -> Tree:
 
 def _may_round(owner: Tree, field: str) -> bool:
     if base.is_ours(owner):
-        return rounds_its_own(owner) and field not in ("count", "betas")
+        return rounds_its_own(owner) and field not in ("count", "betas", "beta")
     return not (type(owner).__module__.startswith("optax.") and field in _EXACT)
 
 
 def _first(x: jax.Array, own_codes: jnp.dtype | None) -> Stored:
     if (ndim := formats.scale_axes(x)) is None:
         return x.astype(jnp.bfloat16) if formats.is_large(x) else x
-    return int8.nearest(widen(x), ndim, own_codes)
+    # The state is mostly a constant, whose maximum XLA would take minutes to work out as it
+    # compiles.
+    one = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))
+    return int8.nearest(widen(x) * one, ndim, own_codes)
 
 
 def _mirrors(field: Tree, names: Sequence[str]) -> bool:

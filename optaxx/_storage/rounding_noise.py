@@ -70,18 +70,19 @@ class Seed(NamedTuple):
         count, stream, rows = self
         whole = rows.table_shape[: len(shape)] if rows else shape
 
-        def index(axis: int, shape: Shape) -> jax.Array:
+        def index(axis: int) -> jax.Array:
             if rows and axis == rows.axis:
                 return jax.lax.broadcast_in_dim(rows.ids.astype(jnp.uint32), shape, (axis,))
             return jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
 
-        lines = (*shape[:-1], 1) if shape else ()
-        line = jnp.zeros(lines, jnp.uint32)
+        column = index(len(shape) - 1) if shape else jnp.zeros((), jnp.uint32)
+        # Zeros. If XLA knew that, a GPU would hash the lines in a kernel of their own.
+        line = column >> 31
         for axis in range(len(shape) - 1):
-            line += index(axis, lines) * np.uint32(math.prod(whole[axis + 1 : -1]) % 2**32)
+            line += index(axis) * np.uint32(math.prod(whole[axis + 1 : -1]) % 2**32)
         # The seed comes last. Added to one axis first, it would be a kernel of its own.
         start = _mix(line + _mix(_mix(count.astype(jnp.uint32)) + np.uint32(stream)))
-        return start + _mix(~start) * index(len(shape) - 1, shape) if shape else start
+        return start + _mix(~start) * column
 
     def salted_bits(self, salt: jax.Array) -> jax.Array:
         """Like `bits`, but other bits where the integer `salt` differs.

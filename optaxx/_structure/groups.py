@@ -22,8 +22,9 @@ from optaxx._state.wrapping import (
     transformation,
 )
 from optaxx._structure.freezing import no_step
+from optaxx._structure.partition import partition
 from optaxx._trees import masks, paths, stacked_layers
-from optaxx._trees.leaves import Leaves, addable
+from optaxx._trees.leaves import Leaves
 from optaxx._types import Scalar, Schedule, Tree
 
 Settings = Mapping[str, object]
@@ -105,50 +106,7 @@ def param_groups(
         found[_DEFAULTS] = [j for j in range(len(leaves)) if j not in taken]
         return {label: found.get(label, []) for label in transforms}
 
-    # The state is `optax.partition`'s, which would walk the tree in Python for every group.
-    def init(params: Tree) -> optax.PartitionState:
-        part = _parts(params, params)
-        states = {k: transforms[k].init(part(places)) for k, places in members(params).items()}
-        return optax.PartitionState({k: optax.MaskedState(x) for k, x in states.items()})
-
-    def update(
-        updates: Tree, state: optax.PartitionState, params: Tree = None, **extra: object
-    ) -> tuple[Tree, optax.PartitionState]:
-        grads = Leaves(updates, params)  # Checks the trees, and names what does not fit.
-        updates = grads.replace(grads)
-        tree = updates if params is None else params
-        structure = jax.tree.structure(tree, is_leaf=paths.is_leaf)
-        out, states = structure.flatten_up_to(updates), {}
-        old = cast(Mapping[str, optax.MaskedState], state.inner_states)
-        own_updates, own_params = _parts(updates, tree), _parts(tree, tree)
-        for label, places in members(tree).items():
-            steps, new = transforms[label].update(
-                own_updates(places),
-                old[label].inner_state,
-                None if params is None else own_params(places),
-                **extra,
-            )
-            steps, states[label] = structure.flatten_up_to(steps), optax.MaskedState(new)
-            for j in places:
-                out[j] = steps[j]
-        return addable(structure.unflatten(out)), optax.PartitionState(states)
-
-    return transformation(init, update)
-
-
-def _parts(tree: Tree, params: Tree) -> Callable[[Sequence[int]], Tree]:
-    """A function from some places to `tree` with all its other leaves masked out."""
-    weights, structure = jax.tree.flatten(params, is_leaf=paths.is_leaf)
-    masked = [None if x is None else optax.MaskedNode() for x in weights]
-    leaves = structure.flatten_up_to(tree)
-
-    def part(places: Sequence[int]) -> Tree:
-        own: list[object] = list(masked)
-        for j in places:
-            own[j] = leaves[j]
-        return structure.unflatten(own) if leaves else tree  # As `optax.tree_map_params` needs.
-
-    return part
+    return partition(transforms, members)
 
 
 def _check_keys(name: str, settings: Settings, known: _Known, own: Sequence[str]) -> None:

@@ -49,7 +49,7 @@ def select_among(
             _require_match(name, mask, tree)
         return chosen
     if _is_function(mask):
-        mask = mask(jax.tree.map(_dense_stand_in, tree, is_leaf=is_sparse))
+        mask = mask(jax.tree.map(dense_stand_in, tree, is_leaf=is_sparse))
     flags = {path: flag for path, flag in paths.flatten(mask) if flag is not None}
     return [is_float(leaf) and _flag(name, flags, path) for path, leaf in leaves]
 
@@ -88,5 +88,6 @@ def _is_function(mask: Mask) -> TypeGuard[Callable[[Tree], Tree]]:
     return callable(mask) and not any(flags)
 
 
-def _dense_stand_in(x: object) -> object:
+def dense_stand_in(x: object) -> object:
+    """What a user's function of the parameters is shown of a leaf."""
     return jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x

@@ -15,6 +15,7 @@ TORCH = {
     "radam": _TORCH_ADAM,
     "adagrad": _TORCH_ADAGRAD,
     ROW_WISE: _TORCH_ADAGRAD,
+    "muon": {"mu": "{}.momentum_buffer"},
 }
 
 PADDLE = {

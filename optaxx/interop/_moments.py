@@ -90,13 +90,15 @@ def find(
             out[path] = Moments(name, arrays, count, own, rate, _momentum(found, momentum), shape)
     if not out:
         raise ValueError(
-            "opt_state has no state of momentum, Adam, Adamax, RAdam, LAMB or Adagrad."
+            "opt_state has no state of momentum, Adam, Adamax, RAdam, LAMB, Adagrad or Muon."
         )
     return out
 
 
 def _momentum(rule: search.Found[tuple[Tree, ...]], given: float | None) -> float | None:
-    """No rule's state holds it, but that of `optax.inject_hyperparams` does."""
+    """SGD's state does not hold it, but that of `optax.inject_hyperparams` does."""
+    if isinstance(rule.state, classes.MuonState):
+        return float(rule.state.beta)
     injected = (getattr(state, "hyperparams", {}) for state in reversed(rule.around()))
     return next((float(x["momentum"]) for x in injected if x.get("momentum") is not None), given)
 

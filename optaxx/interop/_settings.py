@@ -41,7 +41,7 @@ def _notices(theirs: Settings, ours: Moments) -> Iterator[str]:
     betas = [float(x) for x in cast(Sequence[float], theirs.get("betas", ()))]
     if betas and ours.betas and not np.allclose(ours.betas, betas, rtol=0, atol=1e-7):
         yield f"Their betas are {_shown(betas)}, but ours are {_shown(ours.betas)}. {_DIFFER}"
-    if ours.rule == "momentum":
+    if ours.rule in ("momentum", "muon"):
         yield from _of_momentum(theirs, ours.momentum)
     if theirs.get("maximize") and ours.arrays.keys() & {"mu", "trace"}:
         yield (
@@ -55,8 +55,8 @@ def _notices(theirs: Settings, ours: Moments) -> Iterator[str]:
             "Their scheduler has cycle_momentum=True, and so changes the momentum or the first "
             "beta on every step. That cycle is not moved."
         )
-    if "ns_steps" in theirs:
-        yield f"Their optimizer is Muon, whose momentum is a mean where ours is a sum. {_DIFFER}"
+    if "momentum" in theirs and ("ns_steps" in theirs) != (ours.rule == "muon"):
+        yield f"Only one side is Muon, whose momentum is a mean where SGD's is a sum. {_DIFFER}"
 
 
 def _of_momentum(theirs: Settings, ours: float | None) -> Iterator[str]:

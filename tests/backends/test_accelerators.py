@@ -16,7 +16,7 @@ import optax
 
 import optaxx as ox
 from benchmarks import dense
-from benchmarks.accelerators import counts, pods, steps, targets
+from benchmarks.accelerators import counts, muon, pods, steps, targets
 from benchmarks.accelerators.steps import ROWS
 from benchmarks.accelerators.targets import GPU, HAS_TPU, TPU
 from tests import helpers as h
@@ -92,6 +92,13 @@ def test_no_dense_step_moves_more_bytes_than_optaxs(name, target):
         assert ours.bytes_moved < 18.5 * size
         assert ours.cycles <= stock.cycles
     assert ours.scratch < 0.25 * size
+
+
+def test_on_a_gpu_muon_takes_one_step_at_a_time_as_optax_does():
+    (ours, moved, _), (stock, stock_moved, _) = muon.measure()
+    by_hand = 5 * sum(4 * a * b * min(a, b) + 2 * min(a, b) ** 3 for a, b in muon.MATRICES)
+    assert ours == stock == by_hand / 1e9
+    assert moved < 1.05 * stock_moved
 
 
 @pytest.mark.parametrize("width", [16, 32, 64, 96, 128, 192, 300])

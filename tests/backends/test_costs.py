@@ -80,6 +80,10 @@ NEVER_SPARSE = "accumulate", "lookahead", "deberta"  # They visit every row, and
 @pytest.mark.slow
 def test_every_transformation(name):
     tx = TABLE[name].make(TABLE[name].rate)
+    if name == "muon":
+        with pytest.raises(ValueError, match="mixes a table's rows"):
+            scratch_a_row(ox.lazy(tx), linear)
+        return
     if name in NEVER_SPARSE:
         with pytest.raises(ValueError, match="needs every row"):
             ox.lazy(tx).init(h.tree())

@@ -75,6 +75,16 @@ class AdagradState(NamedTuple):
 
 
 @state
+class MuonState(NamedTuple):
+    count: jax.Array
+    mu: Tree
+    beta: jax.Array  # For exports.
+
+    def traits(self) -> Traits:
+        return traits.of_rule(self.count, "muon")
+
+
+@state
 class TrustRatioState(NamedTuple):
     trust_ratios: ByPath  # Of the last step.
 

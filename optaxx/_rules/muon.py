@@ -1,0 +1,176 @@
+"""Muon."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import DTypeLike
+
+from optaxx._arguments import check_choice, check_decay_rate, check_epsilon, check_integer
+from optaxx._backends import meshes
+from optaxx._backends.whole_matrices import MatrixAxes, map_matrices
+from optaxx._dtypes import shape_of
+from optaxx._rules import moments
+from optaxx._rules.elementwise import elementwise
+from optaxx._rules.newton_schulz import PRECONDITIONINGS, NewtonSchulz
+from optaxx._state.classes import MuonState
+from optaxx._state.wrapping import as_inner, transformation
+from optaxx._trees import masks, matrices, stacked_layers
+from optaxx._trees.leaves import Leaves
+from optaxx._trees.masks import Mask
+from optaxx._trees.matrices import DimensionNumbers
+from optaxx._types import Scalar, Tree
+
+Coefficients: TypeAlias = Sequence[Scalar] | Sequence[Sequence[Scalar]] | jax.Array | str
+
+STANDARD = 3.4445, -4.7750, 2.0315
+_PRESETS = {
+    "standard": STANDARD,
+    "dion": (  # Ahn et al., 2025.
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+
+
+def scale_by_muon(
+    ns_coeffs: Coefficients = STANDARD,
+    ns_steps: int | jax.Array = 5,
+    beta: Scalar = 0.95,
+    eps: Scalar = 1e-8,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    weight_dimension_numbers: DimensionNumbers = None,
+    stacked: Mask = None,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Muon's direction (Jordan et al., 2024): momentum, with its singular values taken to about 1.
+
+    ```
+    m = beta*m + (1 - beta)*g
+    X = m / norm(m)
+    X = a*X + (b*R + c*R@R) @ X,  where R = X @ X.T,  ns_steps times
+    ```
+
+    This is `optax.contrib.scale_by_muon`, in float32 or wider. On a mesh, each matrix is computed
+    on one device. Every leaf must hold matrices. For a whole model, use `muon`.
+
+    Args:
+        ns_coeffs: `(a, b, c)`, or one of those for each step, or `"standard"` or `"dion"`.
+        ns_steps: The number of steps. With coefficients for each step, it is only their limit.
+        beta: The momentum's rate, in [0, 1).
+        eps: Added to the norm.
+        mu_dtype: The momentum's dtype, if it is not `state_dtype`.
+        nesterov: Whether the momentum looks one step ahead.
+        adaptive: Whether to multiply the direction by its inner product with the momentum.
+        preconditioning: How the momentum is scaled: `"frobenius"`, `"spectral"`, `"aol"` or
+            `"schatten"`, as in optax.
+        weight_dimension_numbers: An `optax.contrib.MuonDimensionNumbers`, a tree of them, or a
+            function that gives one. They name all of a leaf's axes, the stacked ones too.
+        stacked: The leaves whose last two axes are a matrix, and whose others count layers or
+            experts.
+        state_dtype: The momentum's dtype. bfloat16 and int8 are rounded stochastically.
+
+    Returns:
+        A gradient transformation.
+
+    Raises:
+        ValueError: If an argument is out of range, a leaf holds no matrix, or a leaf is split
+            inside `shard_map`.
+
+    Examples:
+        >>> tx, g = scale_by_muon(), jnp.diag(jnp.array([100.0, 1.0]))
+        >>> print(tx.update(g, tx.init(g))[0].diagonal().round(1))
+        [0.7 0.7]
+    """
+    beta, eps = check_decay_rate("beta", beta), check_epsilon(eps)
+    check_choice("preconditioning", preconditioning, PRECONDITIONINGS)
+    iteration = NewtonSchulz(*_steps(ns_coeffs, ns_steps), eps, preconditioning)
+    stacked = masks.check("stacked", stacked)
+    momentum = as_inner(
+        "momentum",
+        elementwise(
+            lambda **fields: MuonState(**fields, beta=jnp.array(beta, jnp.float32)),
+            {"mu": moments.mean(beta)},
+            lambda t: moments.corrected_mean(beta, t, nesterov=nesterov),
+            state_dtype,
+            own_dtypes={"mu": ("mu_dtype", mu_dtype)},
+        ),
+    )
+
+    def axes_of(leaves: Leaves) -> list[MatrixAxes]:
+        found = matrices.axes_of(leaves, weight_dimension_numbers, stacked)
+        for name, x, axes in zip(leaves.names, leaves, found, strict=True):
+            if axes is None:
+                raise ValueError(
+                    f"Muon steps matrices, but {name!r} has shape {shape_of(x)}. Say which axes "
+                    "they are, with stacked= or dimension numbers, or give it another rule."
+                )
+        return [*filter(None, found)]
+
+    def init(params: Tree) -> Tree:
+        axes_of(leaves := Leaves(params))
+        for name, x in zip(leaves.names, leaves, strict=True):
+            if weight_dimension_numbers is None:
+                matrices.warn_of_heads(name, shape_of(x))
+        return momentum.init(params)
+
+    def update(
+        updates: Tree, state: Tree, params: Tree = None, **extra: object
+    ) -> tuple[Tree, Tree]:
+        out, state = momentum.update(updates, state, params)
+        leaves = Leaves(out, params)
+        means, axes = leaves.arrays(), axes_of(leaves)
+        for name, x in zip(leaves.names, means, strict=True):
+            if meshes.shard_axes(x):
+                raise ValueError(
+                    f"Inside shard_map, {name!r} is split, and nothing says along which axis. Muon "
+                    "needs whole matrices, so update outside shard_map."
+                )
+        steps = map_matrices(iteration, means, tuple(map(_wide, axes, map(shape_of, means))))
+        if adaptive:
+            by_layer = stacked_layers.selected(leaves, stacked)
+            summed = [
+                own.rows + own.columns if flag else None
+                for own, flag in zip(axes, by_layer, strict=True)
+            ]
+            steps = [
+                (x.conj() * y).sum(over, keepdims=True) * y
+                for x, y, over in zip(means, steps, summed, strict=True)
+            ]
+        return leaves.replace(steps), state
+
+    return transformation(init, update)
+
+
+def _steps(
+    coefficients: Coefficients, steps: int | jax.Array
+) -> tuple[jax.Array | np.ndarray, jax.Array | None]:
+    """The first two fields of `NewtonSchulz`."""
+    if isinstance(coefficients, str):
+        coefficients = _PRESETS[check_choice("ns_coeffs", coefficients, tuple(_PRESETS))]
+    xp = jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(coefficients)) else np
+    table, steps = xp.asarray(coefficients, float), check_integer("ns_steps", steps, at_least=0)
+    if table.shape[-1:] != (3,) or table.ndim > 2:
+        raise ValueError(f"ns_coeffs must have shape (3,) or (steps, 3), got {table.shape}.")
+    if isinstance(steps, jax.Array):
+        return (table[None], steps) if table.ndim == 1 else (table, None)
+    if table.ndim == 2 and len(table) > steps:
+        raise ValueError(f"ns_coeffs has {len(table)} steps, but ns_steps is only {steps}.")
+    return xp.tile(table, (steps, 1)) if table.ndim == 1 else table, None
+
+
+def _wide(axes: MatrixAxes, shape: Sequence[int]) -> MatrixAxes:
+    """With no more rows than columns. Like optax, this ignores a plain matrix's numbers."""
+    axes = MatrixAxes((), (0,), (1,)) if len(shape) == 2 else axes
+    _, rows, columns = axes.sizes(shape)
+    return MatrixAxes(axes.batch, axes.columns, axes.rows) if rows > columns else axes

@@ -1,0 +1,65 @@
+"""A transformation for each of several groups of leaves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
+
+import jax
+import optax
+
+from optaxx._state.wrapping import Inner, Transformation, transformation
+from optaxx._trees import paths
+from optaxx._trees.leaves import Leaves, addable
+from optaxx._types import Tree
+
+
+def partition(
+    transforms: Mapping[str, Inner], members: Callable[[Tree], Mapping[str, Sequence[int]]]
+) -> Transformation:
+    """Like `optax.partition`, and with its state, but without a walk of the tree for every group.
+
+    `members` gives each label's places in `paths.flatten` of the parameters.
+    """
+
+    def init(params: Tree) -> optax.PartitionState:
+        part = _parts(params, params)
+        states = {k: transforms[k].init(part(places)) for k, places in members(params).items()}
+        return optax.PartitionState({k: optax.MaskedState(x) for k, x in states.items()})
+
+    def update(
+        updates: Tree, state: optax.PartitionState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, optax.PartitionState]:
+        grads = Leaves(updates, params)  # Checks the trees, and names what does not fit.
+        updates = grads.replace(grads)
+        tree = updates if params is None else params
+        structure = jax.tree.structure(tree, is_leaf=paths.is_leaf)
+        out, states = structure.flatten_up_to(updates), {}
+        old = cast(Mapping[str, optax.MaskedState], state.inner_states)
+        own_updates, own_params = _parts(updates, tree), _parts(tree, tree)
+        for label, places in members(tree).items():
+            steps, new = transforms[label].update(
+                own_updates(places),
+                old[label].inner_state,
+                None if params is None else own_params(places),
+                **extra,
+            )
+            steps, states[label] = structure.flatten_up_to(steps), optax.MaskedState(new)
+            for j in places:
+                out[j] = steps[j]
+        return addable(structure.unflatten(out)), optax.PartitionState(states)
+
+    return transformation(init, update)
+
+
+def _parts(tree: Tree, params: Tree) -> Callable[[Sequence[int]], Tree]:
+    """A function from some places to `tree` with all its other leaves masked out."""
+    weights, structure = jax.tree.flatten(params, is_leaf=paths.is_leaf)
+    masked = [None if x is None else optax.MaskedNode() for x in weights]
+    leaves = structure.flatten_up_to(tree)
+
+    def part(places: Sequence[int]) -> Tree:
+        own: list[object] = list(masked)
+        for j in places:
+            own[j] = leaves[j]
+        return structure.unflatten(own) if leaves else tree  # As `optax.tree_map_params` needs.
+
+    return part
