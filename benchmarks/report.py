@@ -16,8 +16,10 @@ _HEADLINES = {
     "Dense AdamW's result on that table, deferred": "Deferred AdamW, with catch_up",
     "Row-wise Adagrad, a whole step on 26 tables": "26 tables, 2,048 ids each",
     "The same with bags of 8 ids": "26 tables, 2,048 bags of 8 each",
+    "Jagged bags, on one table": "3,000 jagged bags of about 15, 48 wide",
     "Float16: unscale, check, clip, AdamW, on 30M parameters": "Float16 step",
     "Bfloat16 AdamW with 2 bytes of state, beside float32": "Stochastic rounding, int8 state",
+    "Muon": "Muon",
     "LAMB": "LAMB",
     "Plain AdamW": "AdamW",
 }

@@ -1,6 +1,9 @@
 """Sparse, half-precision-safe gradient transformations for JAX and optax."""
 
+import typing
+
 from optaxx import flags, interop, losses, recipes
+from optaxx._arguments import left_to_optax
 from optaxx._control.plateau import Plateau, scale_on_plateau
 from optaxx._control.stopping import EarlyStopping, StopReason
 from optaxx._inspect.leaf_norms import leaf_norms, track_leaf_norms
@@ -50,6 +53,9 @@ from optaxx._trees.masks import Mask
 from optaxx._types import Scalar
 
 __version__ = "0.1.0"
+
+if not typing.TYPE_CHECKING:  # A type checker would take any name to exist.
+    __getattr__ = left_to_optax(__name__)
 
 __all__ = [
     "EarlyStopping",

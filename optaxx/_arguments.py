@@ -3,8 +3,8 @@
 import math
 import numbers
 import warnings
-from collections.abc import Collection
-from typing import TypedDict, Unpack, cast
+from collections.abc import Callable, Collection
+from typing import NoReturn, TypedDict, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -151,3 +151,15 @@ def check_alias(name: str, value: T, alias: str, aliased: T | None) -> T:
 def is_zero(value: Scalar) -> bool:
     """Whether `value` is known to be 0 before tracing."""
     return not isinstance(value, jax.Array) and value == 0
+
+
+def left_to_optax(module: str) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for one of our modules, which points to optax for the names that it has."""
+
+    def missing(name: str) -> NoReturn:
+        theirs = optax.losses if module.endswith("losses") else optax
+        advice = f" Use {theirs.__name__}.{name}, which works together with optaxx."
+        known = name in dir(theirs) and not name.startswith("_")
+        raise AttributeError(f"module {module!r} has no attribute {name!r}." + advice * known)
+
+    return missing

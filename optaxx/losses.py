@@ -4,13 +4,19 @@ Both take arrays shaped `[sentence, candidate]`, with candidates in any order. T
 beam, give the missing candidates an `nll` of infinity; a sentence with none has loss 0.
 """
 
+import typing
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from optaxx._arguments import left_to_optax
 from optaxx._dtypes import widen
 
 __all__ = ["sequence_nll", "sequence_risk"]
+
+if not typing.TYPE_CHECKING:
+    __getattr__ = left_to_optax(__name__)
 
 
 def sequence_nll(nll: ArrayLike, bleu: ArrayLike) -> jax.Array:

@@ -50,3 +50,12 @@ def test_a_missing_leaf_is_named():
 def test_missing_parameters_are_asked_for(tx):
     with pytest.raises(ValueError, match="needs the parameters"):
         tx.update(h.tree(), tx.init(h.tree()))
+
+
+def test_a_name_that_only_optax_has_points_there():
+    with pytest.raises(AttributeError, match=r"Use optax\.chain, which"):
+        _ = ox.chain
+    with pytest.raises(AttributeError, match=r"Use optax\.losses\.squared_error"):
+        _ = ox.losses.squared_error
+    with pytest.raises(AttributeError, match=r"no attribute 'chian'\.$"):
+        _ = ox.chian

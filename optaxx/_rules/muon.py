@@ -121,7 +121,7 @@ def scale_by_muon(
         axes_of(leaves := Leaves(params))
         for name, x in zip(leaves.names, leaves, strict=True):
             if weight_dimension_numbers is None:
-                matrices.warn_of_heads(name, shape_of(x))
+                matrices.warn_if_no_matrix(name, shape_of(x))
         return momentum.init(params)
 
     def update(

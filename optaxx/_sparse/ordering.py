@@ -50,9 +50,9 @@ def unordered_reads(
                 forms.setdefault(node, set()).add(table)
             elif node.primitive in ("slice", "dynamic_slice"):
                 # XLA repeats these in each loop that uses them, so wait for the loss as well.
-                reads[table] += [node.value, outputs[0].value]
+                reads[table] += [node.typed(), outputs[0].value]
             elif not needed_by[node] & bits[table] and is_float(node.value):
-                reads[table].append(node.value)
+                reads[table].append(node.typed())
     return reads
 
 

@@ -39,14 +39,15 @@ def axes_of(leaves: Leaves, numbers: DimensionNumbers, stacked: Mask) -> list[Ma
     ]
 
 
-def warn_of_heads(name: str, shape: Shape) -> None:
-    """For a stacked leaf whose last two axes are taken as its matrices."""
-    if len(shape) > 3 and shape[1] > shape[-2]:
-        warnings.warn(
-            f"Muon takes {name!r}, of shape {shape}, as many matrices of shape {shape[-2:]}. If "
-            "those axes are an attention layer's heads, give its axes as dimension numbers.",
-            stacklevel=3,
-        )
+def warn_if_no_matrix(name: str, shape: Shape) -> None:
+    """For a leaf whose last two axes are taken for a matrix, though no dimension numbers say so."""
+    if name.endswith(("bias", "scale")):
+        advice = "If it is a stack of vectors, leave it out with matrices=."
+    elif len(shape) > 3 and shape[1] > shape[-2]:
+        advice = "If they are an attention layer's heads, give its axes as dimension numbers."
+    else:
+        return
+    warnings.warn(f"Muon takes the last two axes of {name!r} for a matrix. {advice}", stacklevel=2)
 
 
 def _by_leaf(leaves: Leaves, numbers: DimensionNumbers) -> list[MuonDimensionNumbers | None]:

@@ -83,6 +83,7 @@ def _require_all(
             for key, x in arrays.items()
             if key in shapes and (x.shape != shapes[key] or x.dtype.kind != "f")
         ),
+        hint="To take only what fits, pass strict=False.",
     )
 
 

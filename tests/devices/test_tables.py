@@ -150,3 +150,13 @@ def test_a_routed_bag_has_both_dense_gradients():
     with jax.set_mesh(mesh):
         got = grad(*jax.device_put(args, P("data")))
     h.assert_close(got, grad(*args))
+
+
+def test_a_lookup_with_an_out_sharding_may_be_summed_as_it_is():
+    def loss(table, ids):
+        return table.at[ids].get(out_sharding=P("data")).sum()
+
+    with jax.set_mesh(jax.make_mesh((8,), ("data",))):
+        args = jax.device_put((jnp.ones((64, 4)), jnp.arange(8) * 2), P("data"))
+        value, grad = jax.jit(ox.sparse_value_and_grad(loss, True))(*args)
+        assert value == 32 and np.flatnonzero(h.densify(grad).any(1)).tolist() == [*range(0, 16, 2)]

@@ -161,7 +161,9 @@ def test_bad_input(make, message):
         jax.eval_shape(make().init, h.tree(0, shapes=SHAPES))
 
 
-def test_stacked_attention_heads_are_not_taken_for_matrices_in_silence():
+def test_stacked_heads_and_biases_are_not_taken_for_matrices_in_silence():
+    with pytest.warns(UserWarning, match="'bias'.*matrices="):
+        jax.eval_shape(ox.muon(0.1).init, {"bias": jnp.ones((2, 32))})
     with pytest.warns(UserWarning, match="'query'.*attention"):
         jax.eval_shape(ox.muon(0.1, stacked=True).init, {"query": jnp.ones((2, 32, 4, 8))})
 
