@@ -72,8 +72,10 @@ def test_the_reference_lists_every_public_name():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
-def test_a_notebook_runs_and_is_saved_with_its_plots(path):
-    assert "image/png" in path.read_text()
+def test_a_notebook_runs_and_is_saved_with_its_plots(path, tmp_path):
+    text, path = path.read_text(), tmp_path / path.name
+    assert "image/png" in text
+    path.write_text(text.replace("STEPS = 400  # Of each run.", "STEPS = 50"))  # Muon has 15 runs.
     subprocess.run(
         [sys.executable, "-c", "from nbclient.cli import main; main()", path], check=True
     )

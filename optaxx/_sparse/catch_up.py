@@ -16,7 +16,8 @@ from optaxx._storage import precise_weights
 from optaxx._storage.precise_weights import Weight
 from optaxx._storage.rounding_noise import RowIds
 from optaxx._tables import gather_scatter, map_rows
-from optaxx._tables.indexed_slices import IndexedSlices, early_ids, is_sparse
+from optaxx._tables.dropping import early_ids
+from optaxx._tables.indexed_slices import IndexedSlices, is_sparse
 from optaxx._trees import paths
 from optaxx._trees.leaves import misfit
 from optaxx._types import Tree

@@ -26,12 +26,12 @@ from optaxx._sparse import collectives, scatters
 from optaxx._sparse.nodes import KEEPS_VALUES, Node, NotSparseError
 from optaxx._tables import gather_scatter
 from optaxx._tables.coalescing import coalesced
+from optaxx._tables.dropping import without_ids
 from optaxx._tables.indexed_slices import (
     IndexedSlices,
     cast_values,
     map_arrays,
     sharded_like,
-    without_ids,
 )
 from optaxx._types import Shape
 

@@ -17,7 +17,8 @@ from optaxx._backends import meshes
 from optaxx._dtypes import is_float
 from optaxx._sparse.nodes import Node
 from optaxx._tables import map_rows
-from optaxx._tables.indexed_slices import IndexedSlices, waiting_for
+from optaxx._tables.dropping import waiting_for
+from optaxx._tables.indexed_slices import IndexedSlices
 
 
 def unordered_reads(

@@ -284,25 +284,6 @@ def as_bags(x: IndexedSlices) -> Bags | None:
     return map_values(widen, x)._bags() if x._bag > 1 else None
 
 
-def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
-    """The slices less those of the ids that `drop` marks."""
-    ids = jnp.where(drop, gather_scatter.PADDING, x._ids())
-    children = _as_keys(ids), x._slices, x._weights
-    return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
-
-
-def waiting_for(never: jax.Array, x: IndexedSlices) -> IndexedSlices:
-    """The same slices, whose ids are computed only after a flag that is always false."""
-    ids = jnp.where(never, gather_scatter.PADDING, x._ids())
-    children = _as_keys(ids, early=x._ids()), x._slices, x._weights
-    return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
-
-
-def early_ids(x: IndexedSlices) -> jax.Array:
-    """The ids, with no wait for the flag of `waiting_for`, nor for the lookups behind that."""
-    return x._ids(word=1)
-
-
 def zeroed_if(condition: jax.Array, x: L) -> L:
     """A widened leaf, or zeros in its place, whatever NaNs it has."""
 
@@ -358,7 +339,8 @@ def dense(x: Leaf, table: jax.Array) -> jax.Array:
 
 
 def _as_keys(ids: jax.Array, early: jax.Array | None = None) -> jax.Array:
-    # `zeros_like` of a key is then a dropped id. XLA sees that `_ids` undoes this.
+    # `zeros_like` of a key is then a dropped id. XLA sees that `_ids` undoes this. A key has two
+    # words, and only `dropping.waiting_for` makes them differ.
     both = ids, ids if early is None else early
     words = jnp.stack([(x - gather_scatter.PADDING).view(jnp.uint32) for x in both], axis=-1)
     return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -187,12 +187,21 @@ def _loss_scale(
 ) -> optax.GradientTransformationExtraArgs:
     """The original's scaler: no ceiling, any first scale, and a first step that is not counted."""
     tx = dynamic_loss_scale(inner, growth_interval=min(interval, 2**31 - 1), max_scale=2.0**126)
+    scaler = as_inner("scaler", tx)
 
-    def init(params: optax.Params) -> LossScaleState:
-        state = cast(LossScaleState, tx.init(params))
+    def init(params: Tree) -> LossScaleState:
+        state = cast(LossScaleState, scaler.init(params))
         return state._replace(loss_scale=jnp.float32(first), good_steps=jnp.int32(-1))
 
-    return tx._replace(init=init)
+    def update(
+        updates: Tree, state: LossScaleState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, LossScaleState]:
+        out, new = scaler.update(updates, state, params, **extra)
+        assert isinstance(new, LossScaleState)
+        floor = jnp.where(new.skip_state.skipped, 1, 0)  # Even for a scale that began below it.
+        return out, new._replace(loss_scale=jnp.maximum(new.loss_scale, floor))
+
+    return transformation(init, update)
 
 
 def _decay_mask(no_decay: Mask) -> Mask:

@@ -88,6 +88,7 @@ def test_everything_that_does_not_fit_is_in_one_error():
         "  missing: Accl2___w",
         "  surplus: Accl1___x",
         "  misshapen: Accl1___w is float64[3, 2], not float[2, 3] (see transpose)",
+        "To take only what fits, pass strict=False.",
     ]
 
 

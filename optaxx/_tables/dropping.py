@@ -1,0 +1,26 @@
+"""Dropping some of the ids of `IndexedSlices`, or seeming to."""
+
+import jax
+import jax.numpy as jnp
+
+from optaxx._tables import gather_scatter
+from optaxx._tables.indexed_slices import IndexedSlices, _as_keys
+
+
+def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
+    """The slices less those of the ids that `drop` marks."""
+    ids = jnp.where(drop, gather_scatter.PADDING, x._ids())
+    children = _as_keys(ids), x._slices, x._weights
+    return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
+
+
+def waiting_for(never: jax.Array, x: IndexedSlices) -> IndexedSlices:
+    """The same slices, whose ids are computed only after a flag that is always false."""
+    ids = jnp.where(never, gather_scatter.PADDING, x._ids())
+    children = _as_keys(ids, early=x._ids()), x._slices, x._weights
+    return x.tree_unflatten((x.shape, x.axis, None, x._bag), children)
+
+
+def early_ids(x: IndexedSlices) -> jax.Array:
+    """The ids, with no wait for the flag of `waiting_for`, nor for the lookups behind that."""
+    return x._ids(word=1)
