@@ -127,6 +127,10 @@ class SkipSpikes(Guard):
         return self.inner.shown() | {"skipped_spikes": self.spikes}
 
 
+class EndedWithNone(np.ndarray):
+    """A window's mean. A window further in ends with that same `None`."""
+
+
 class Accumulate(Wrapper):
     def __init__(self, inner, every):
         self.inner, self.every, self.window, self.accumulates = inner, every, [], True
@@ -141,8 +145,11 @@ class Accumulate(Wrapper):
             return False
         means = {}
         for k in w:
-            mean = sum((x / total * g[k] for x, g in real if g[k] is not None), 0 * w[k])
-            means[k] = None if grads[k] is None and not mean.any() else mean
+            mean = np.asarray(
+                sum((x / total * g[k] for x, g in real if g[k] is not None), 0 * w[k])
+            )
+            absent = grads[k] is None or isinstance(grads[k], EndedWithNone)
+            means[k] = mean if not absent else mean.view(EndedWithNone) if mean.any() else None
         return self.inner(w, means, total, flush)
 
     def shown(self):
