@@ -23,10 +23,10 @@ from optaxx._trees import flax_boxes, paths
 from optaxx._trees.leaves import Leaves, is_placeholder
 from optaxx._types import Shape, Tree
 
-# Fields of optax's states that hold weights, averages, or gradients that are used again.
+# Fields of optax's states that hold weights, averages, settings, or gradients that are used again.
 _EXACT = {
     *("cache", "init_params", "params", "params0", "x0", "z"),
-    *("ema", "measurement", "measurements"),
+    *("ema", "hyperparams", "measurement", "measurements"),
     *("acc_grads", "grad", "updates", "diff_params_memory", "diff_updates_memory"),
 }
 _CENTRED = (
@@ -84,8 +84,7 @@ def _may_round(owner: Tree, field: str) -> bool:
 def _first(x: jax.Array, own_codes: jnp.dtype | None) -> Stored:
     if (ndim := formats.scale_axes(x)) is None:
         return x.astype(jnp.bfloat16) if formats.is_large(x) else x
-    # The state is mostly a constant, whose maximum XLA would take minutes to work out as it
-    # compiles.
+    # The state is mostly a constant. XLA would take minutes to find its maximum while compiling.
     one = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))
     return int8.nearest(widen(x) * one, ndim, own_codes)
 

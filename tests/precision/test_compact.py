@@ -280,6 +280,11 @@ def test_summary_shows_what_was_compacted():
     ]
 
 
+def test_injected_settings_stay_within_reach_whatever_the_weights_are_called():
+    tx = ox.compact_state(optax.inject_hyperparams(optax.adam)(0.5))
+    assert tx.init({"b1": jnp.ones(2)}).inner_state.hyperparams["learning_rate"] == 0.5
+
+
 def test_it_cannot_be_differentiated():
     tx, w = ox.compact_state(optax.adam(0.1)), jnp.ones((64, 64))
     with pytest.raises(TypeError, match="cannot be differentiated"):

@@ -28,6 +28,7 @@ CHAINS = {
     "stock": ox.lazy(optax.chain(optax.scale_by_rss(0.5), optax.yogi(0.1))),
     "a copy of the weights": ox.lazy(optax.contrib.schedule_free_adamw(0.1)),
     "int8": ox.lazy(ox.adam(0.1, state_dtype=jnp.int8)),
+    "compact": ox.lazy(ox.compact_state(optax.adagrad(0.1))),
     "int8 sums": ox.adagrad(0.1, state_dtype=jnp.int8),
     "deferred adam": ox.deferred_adam(0.1, weight_decay=0.1),
     "deferred momentum": ox.deferred_momentum(0.1),
@@ -112,7 +113,8 @@ def test_flax_boxes_are_kept():
 
 
 @pytest.mark.parametrize(
-    "name", ["row-wise", "stock", "int8", "deferred adam", "float16 master", "float16 24 bits"]
+    "name",
+    ["row-wise", "stock", "int8", "compact", "deferred adam", "float16 master", "float16 24 bits"],
 )
 def test_it_costs_the_rows_and_not_the_table(name):
     tx, dtype = CHAINS[name], "float16" if "float16" in name else "float32"
