@@ -6,14 +6,17 @@ weight twice as wide, and the array must then be twice as wide too. That trace a
 arrays are computed from the weights' values. Those are copies, whose last digits matter.
 """
 
+import enum
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import optax
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import Jaxpr, Literal, Var
 
-from optaxx._dtypes import dtype_of, is_float, shape_of, widen
+from optaxx._backends import meshes
+from optaxx._dtypes import dtype_of, is_float, shape_of
 from optaxx._state import base, search
 from optaxx._state.classes import Quantized
 from optaxx._state.traits import Does
@@ -40,6 +43,15 @@ _REFUSED = {  # By the name of the state.
     "COCOBState": _FROM_SUMS.format("COCOB"),
     "MadgradState": _FROM_SUMS.format("MADGRAD"),
 }
+_KEEPS_FILLED = {"add", "broadcast_in_dim", "convert_element_type", "copy", "div", "mul", "sub"}
+
+
+class _Kind(enum.IntEnum):
+    """What `init` puts into an array."""
+
+    FILLED = enum.auto()  # One number in every entry.
+    VARIED = enum.auto()
+    EXACT = enum.auto()  # A copy of the weights, or anything else that must not be rounded.
 
 
 def rounds_its_own(state: Tree) -> bool:
@@ -55,20 +67,20 @@ def first_state(init: Callable[[Tree], Tree], params: Tree) -> Tree:
             raise ValueError(f"compact_state cannot hold {reason}")
     weights = Leaves(params)
     names = [paths.dotted(path) for path, _ in paths.flatten(params, hidden=True)]
-    chosen = iter(_entry_for_entry(init, state, weights))
+    found_kinds = iter(_kinds(init, state, weights))
 
     def compacted(owner: Tree, name: str, field: Tree) -> Tree:
         leaves = jax.tree.leaves(field, is_leaf=paths.is_leaf)
-        flags = [x is not None and next(chosen) for x in leaves]
+        kinds = [_Kind.EXACT if x is None else next(found_kinds) for x in leaves]
         if not _may_round(owner, name) or isinstance(field, Quantized | optax.ApplyEvery):
             return field
         if is_placeholder(params):
             holds = any(map(is_placeholder, jax.tree.leaves(field, is_leaf=is_placeholder)))
             return formats.for_map_params(field) if holds else field
-        if not (any(flags) or _mirrors(field, names)):
+        if {*kinds} <= {_Kind.EXACT} and not _mirrors(field, names):
             return field
         own = formats.codes_for(owner.traits().moments, name) if base.is_ours(owner) else None
-        stored = [_first(x, own) if flag else x for x, flag in zip(leaves, flags, strict=True)]
+        stored = [_first(x, kind, own) for x, kind in zip(leaves, kinds, strict=True)]
         codes, scales = formats.from_leaves(stored, Quantized(field, field))
         return Quantized(codes, flax_boxes.with_fewer_axes(scales))
 
@@ -81,12 +93,18 @@ def _may_round(owner: Tree, field: str) -> bool:
     return not (type(owner).__module__.startswith("optax.") and field in _EXACT)
 
 
-def _first(x: jax.Array, own_codes: jnp.dtype | None) -> Stored:
+def _first(x: jax.Array, kind: _Kind, own_codes: jnp.dtype | None) -> Stored:
+    if kind is _Kind.EXACT:
+        return x
     if (ndim := formats.scale_axes(x)) is None:
         return x.astype(jnp.bfloat16) if formats.is_large(x) else x
-    # The state is mostly a constant. XLA would take minutes to find its maximum while compiling.
-    one = jax.lax.optimization_barrier(jnp.ones((), jnp.float32))
-    return int8.nearest(widen(x) * one, ndim, own_codes)
+    if kind is _Kind.VARIED or not isinstance(x, jax.core.Tracer):
+        return int8.nearest(x, ndim, own_codes)
+    # One column gives the scales. XLA would take minutes to find a large constant's maximum while
+    # compiling, and `reset_rows` would compute it for every row.
+    whole_rows = meshes.reshard(x, meshes.spec_of(x)[:ndim], meshes.mesh_of(x))
+    column = jax.lax.slice(whole_rows, [0] * x.ndim, [*x.shape[:ndim], *[1] * (x.ndim - ndim)])
+    return int8.nearest(x, ndim, own_codes, sample=column)
 
 
 def _mirrors(field: Tree, names: Sequence[str]) -> bool:
@@ -97,24 +115,20 @@ def _mirrors(field: Tree, names: Sequence[str]) -> bool:
     return any(paths.dotted(path[i:]) in known for path, _ in flat for i in range(len(path)))
 
 
-def _entry_for_entry(init: Callable[[Tree], Tree], state: Tree, weights: Leaves) -> list[bool]:
-    """For each array of the state, whether it follows a weight's shape and not its values."""
+def _kinds(init: Callable[[Tree], Tree], state: Tree, weights: Leaves) -> list[_Kind]:
+    """That of each array of the state."""
     shapes = {shape_of(w) for w in weights if shape_of(w)}
     if not shapes:
-        return [False] * len(jax.tree.leaves(state))
+        return [_Kind.EXACT] * len(jax.tree.leaves(state))
     wider = [jax.ShapeDtypeStruct(_wider(shape_of(w)), dtype_of(w)) for w in weights]
     traced, out = jax.make_jaxpr(lambda x: init(weights.replace(x)), return_shape=True)(wider)
-    copies = _depends(traced.jaxpr, [True] * len(wider))
-    then = {
-        path: x.shape
-        for (path, x), copy in zip(jax.tree.leaves_with_path(out), copies, strict=True)
-        if not copy
-    }
+    kinds = _follow(traced.jaxpr, [_Kind.EXACT] * len(wider))
+    pairs = zip(jax.tree.leaves_with_path(out), kinds, strict=True)
+    then = {(path, x.shape): kind for (path, x), kind in pairs}
     return [
-        is_float(x)
-        and dtype_of(x).itemsize <= 4
-        and shape_of(x) in shapes
-        and then.get(path) == _wider(shape_of(x))
+        then.get((path, _wider(shape_of(x))), _Kind.EXACT)
+        if is_float(x) and dtype_of(x).itemsize <= 4 and shape_of(x) in shapes
+        else _Kind.EXACT
         for path, x in jax.tree.leaves_with_path(state)
     ]
 
@@ -123,14 +137,20 @@ def _wider(shape: Shape) -> Shape:
     return (*shape[:-1], 2 * shape[-1]) if shape else ()
 
 
-def _depends(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
-    """Whether each result is computed from any of the inputs that are flagged."""
-    found = {var for var, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
+def _follow(jaxpr: Jaxpr, inputs: Sequence[_Kind]) -> list[_Kind]:
+    """The kind of each result, which is at least that of anything that it is computed from."""
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(var: Var | Literal) -> _Kind:
+        constant = _Kind.VARIED if shape_of(var.aval) else _Kind.FILLED
+        return known.get(var, constant) if isinstance(var, Var) else constant
+
     for eqn in jaxpr.eqns:
-        flags = [isinstance(var, Var) and var in found for var in eqn.invars]
+        kinds = [*map(read, eqn.invars)]
         if eqn.primitive.name == "jit":
-            flags = _depends(eqn.params["jaxpr"].jaxpr, flags)
+            kinds = _follow(eqn.params["jaxpr"].jaxpr, kinds)
         else:
-            flags = [any(flags)] * len(eqn.outvars)
-        found.update(var for var, flag in zip(eqn.outvars, flags, strict=True) if flag)
-    return [isinstance(var, Var) and var in found for var in jaxpr.outvars]
+            least = _Kind.FILLED if eqn.primitive.name in _KEEPS_FILLED else _Kind.VARIED
+            kinds = [max([least, *kinds])] * len(eqn.outvars)
+        known.update(zip(eqn.outvars, kinds, strict=True))
+    return [*map(read, jaxpr.outvars)]

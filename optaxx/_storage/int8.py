@@ -77,18 +77,22 @@ def flagged(scales: jax.Array, negative: jax.Array) -> jax.Array:
     return jnp.where(negative, scales, -scales)
 
 
-def nearest(x: jax.Array, ndim: int, codes: np.dtype | None) -> Quantized[jax.Array]:
+def nearest(
+    x: jax.Array, ndim: int, codes: np.dtype | None, sample: jax.Array | None = None
+) -> Quantized[jax.Array]:
     """Floats, rounded to nearest, with scales of this rank. With no `codes`, as `encode_any` does.
 
-    With uint8, a negative value makes its whole row negative.
+    With uint8, a negative value makes its whole row negative. The scales are those of `sample`, if
+    a part of each row can stand for all of it.
     """
     x, axes = x.astype(jnp.float32), tuple(range(ndim, x.ndim))
-    scales = abs(x).max(axes)
+    sample = x if sample is None else sample.astype(jnp.float32)
+    scales = abs(sample).max(axes)
     if codes is None:
-        scales = flagged(scales, (x < 0).any(axes))
+        scales = flagged(scales, (sample < 0).any(axes))
         return Quantized(encode_any(x, scales, NEAREST), scales)
     if codes == np.uint8:
-        scales = jnp.where(jnp.signbit(x).any(axes), -scales, scales)
+        scales = jnp.where(jnp.signbit(sample).any(axes), -scales, scales)
     return Quantized(encode(x, scales, codes, NEAREST, floor=True).astype(codes), scales)
 
 

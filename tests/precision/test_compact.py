@@ -191,6 +191,23 @@ def test_slow_averages_are_unbiased_over_10000_steps(b2, shape):
     assert (ours / exact).std() < 0.25
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        jnp.zeros_like,
+        lambda w: jnp.full_like(w, -0.1),
+        lambda w: jax.lax.broadcasted_iota("float32", w.shape, 1) - 9,
+    ],
+)
+def test_the_first_state_is_kept_with_or_without_jit(start):
+    rule = optax.GradientTransformation(lambda w: optax.TraceState(start(w)), None)
+    tx, w = ox.compact_state(rule), jnp.ones((64, 64))
+    for init in (tx.init, jax.jit(tx.init)):
+        trace = init(w).inner_state.trace
+        assert trace.codes.dtype == jnp.int8
+        h.assert_close(formats.decoded(trace)[""], rule.init(w).trace, 1 / 16)
+
+
 def test_a_small_second_moment_never_becomes_zero():
     g, tx = (
         jnp.full((64, 64), 1e-9).at[:, 0].set(1.0),
