@@ -66,11 +66,18 @@ def fused_sum(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
 
 def fused_max(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """`x.max(axes)` of int32 values that are not negative, without storing `x`. See `fused_sum`."""
-    starts = np.int32(0), np.False_
-    largest, nonzero = jax.lax.reduce(
-        (x, x != 0), starts, lambda a, b: (jnp.maximum(a[0], b[0]), a[1] | b[1]), axes
-    )
+    largest, nonzero = max_and_any(x, x != 0, axes)
     return jnp.where(nonzero, largest, 0)
+
+
+def max_and_any(
+    x: jax.Array, flags: jax.Array, axes: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The same maximum and `flags.any(axes)`, in one loop that stores neither operand."""
+    starts = np.int32(0), np.False_
+    return jax.lax.reduce(
+        (x, flags), starts, lambda a, b: (jnp.maximum(a[0], b[0]), a[1] | b[1]), axes
+    )
 
 
 @jax.custom_jvp

@@ -216,16 +216,14 @@ def _by_leaf(grads: Leaves, field: Tree) -> list[Stored]:
     """A field of the state as a list, with the scales of each leaf next to its codes."""
     if not isinstance(field, Quantized):
         return [*grads.matching(field)]
-    pairs = zip(grads.matching(field.codes), grads.matching(field.scales), strict=True)
-    return [x if scales is None else Quantized(x, scales) for x, scales in pairs]
+    return formats.paired(grads.matching(field.codes), grads.matching(field.scales))
 
 
-def _as_tree(grads: Leaves, leaves: Sequence[object], field: Tree) -> Tree:
+def _as_tree(grads: Leaves, leaves: Sequence[Stored], field: Tree) -> Tree:
     """Undoes `_by_leaf`."""
     if not isinstance(field, Quantized):
         return grads.replace(leaves, field)
-    pairs = [x if isinstance(x, Quantized) else (x, None) for x in leaves]
-    return Quantized(*(grads.replace((x[n] for x in pairs), field[n]) for n in range(2)))
+    return Quantized(*map(grads.replace, formats.unpaired(leaves), field))
 
 
 def _rms(g: jax.Array, slot: jax.Array) -> jax.Array:

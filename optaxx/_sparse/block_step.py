@@ -20,7 +20,7 @@ from optaxx._storage.rounding_noise import CountAndRows, RowIds
 from optaxx._tables import map_rows
 from optaxx._tables.indexed_slices import IndexedSlices, is_sparse
 from optaxx._trees import paths
-from optaxx._trees.leaves import IF_CHANGED, Leaves
+from optaxx._trees.leaves import Leaves, require_state_shape
 from optaxx._types import Tree
 
 
@@ -169,11 +169,7 @@ def _homes(
 
     def checked_name(j: int, x: jax.Array) -> str:
         name = list(paths.named(state))[j]
-        if (due := shape_of(fresh().get(name, x))) != x.shape:
-            raise ValueError(
-                f"The state {name!r} has shape {x.shape}, but for these gradients it should have "
-                f"shape {due}. {IF_CHANGED}"
-            )
+        require_state_shape(name, x.shape, shape_of(fresh().get(name, x)), "gradients")
         return name
 
     homes = {}

@@ -16,7 +16,7 @@ from optaxx._state.wrapping import Inner, Optimizer, as_inner
 from optaxx._tables import gather_scatter, map_rows, unique_ids
 from optaxx._tables.indexed_slices import IndexedSlices
 from optaxx._trees import flax_boxes, paths
-from optaxx._trees.leaves import IF_CHANGED, Leaves
+from optaxx._trees.leaves import Leaves, require_state_shape
 from optaxx._types import Tree
 
 Params = TypeVar("Params")
@@ -124,11 +124,7 @@ def _row_axes(tx: Inner, params: Tree, state: Tree, tables: list[str]) -> dict[s
     if odd := sorted(have.keys() ^ due.keys()):
         raise ValueError(f"opt_state is not the state of tx: only one has {paths.preview(odd)}.")
     for name, x in have.items():
-        if shape_of(x) != due[name].shape:
-            raise ValueError(
-                f"The state {name!r} has shape {shape_of(x)}, but for these parameters it should "
-                f"have shape {due[name].shape}. {IF_CHANGED}"
-            )
+        require_state_shape(name, shape_of(x), due[name].shape, "parameters")
     weights, found = Leaves(params), {}
     owners = row_axes.owners(
         state, tx.init, weights, dict.fromkeys(map(weights.names.index, tables), 0)

@@ -163,16 +163,25 @@ def for_map_params(codes: Tree) -> Quantized[Tree]:
     return Quantized(codes, jnp.zeros(()))
 
 
+def paired(codes: Sequence[jax.Array], scales: Sequence[jax.Array | None]) -> list[Stored]:
+    """Each leaf with its scales, if it has any."""
+    return [x if y is None else Quantized(x, y) for x, y in zip(codes, scales, strict=True)]
+
+
+def unpaired(leaves: Sequence[Stored]) -> tuple[list[jax.Array], list[jax.Array | None]]:
+    """Undoes `paired`."""
+    return [*map(entries, leaves)], [x.scales if isinstance(x, Quantized) else None for x in leaves]
+
+
 def leaves_of(field: Quantized[Tree]) -> list[Stored]:
     """The leaves of a field, `None` too, with the scales of each next to its codes."""
-    codes, scales = (jax.tree.leaves(tree, is_leaf=paths.is_leaf) for tree in field)
-    return [x if y is None else Quantized(x, y) for x, y in zip(codes, scales, strict=True)]
+    return paired(*(jax.tree.leaves(tree, is_leaf=paths.is_leaf) for tree in field))
 
 
 def from_leaves(leaves: Sequence[Stored], like: Quantized[Tree]) -> Quantized[Tree]:
     """Undoes `leaves_of`."""
-    pairs = [x if isinstance(x, Quantized) else (x, None) for x in leaves]
-    return Quantized(*(paths.structure(like[n]).unflatten(x[n] for x in pairs) for n in range(2)))
+    parts = zip(like, unpaired(leaves), strict=True)
+    return Quantized(*(paths.structure(tree).unflatten(part) for tree, part in parts))
 
 
 def to_bfloat16(x: jax.Array, noise: jax.Array) -> jax.Array:

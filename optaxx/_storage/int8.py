@@ -24,9 +24,7 @@ _Float = jax.Array | np.float32
 def decode(stored: Quantized[jax.Array]) -> jax.Array:
     """The values, in float32."""
     codes, (zero, span) = stored.codes.astype(jnp.int32), _range(stored.codes.dtype)
-    # A code is the top bits of a float, counted from `zero`. Less that, code 0 is 0.
-    size = ((abs(codes) << _DROPPED) + zero.view(np.int32)).view(jnp.float32) - zero
-    return jnp.where(codes < 0, -size, size) * _per_entry(stored.scales / span, codes)
+    return _values(codes, zero) * _per_entry(stored.scales / span, codes)
 
 
 def encode(
@@ -49,8 +47,7 @@ def decode_any(stored: Quantized[jax.Array]) -> jax.Array:
         return decode(stored)
     unsigned, zero, span = _range_by_row(scales, codes)
     codes = jnp.where(unsigned, codes.astype(jnp.int32) & 255, codes.astype(jnp.int32))
-    size = ((abs(codes) << _DROPPED) + zero.view(jnp.int32)).view(jnp.float32) - zero
-    return jnp.where(codes < 0, -size, size) * (_per_entry(abs(scales), codes) / span)
+    return _values(codes, zero) * (_per_entry(abs(scales), codes) / span)
 
 
 def encode_any(x: jax.Array, scales: jax.Array, noise: jax.Array | np.uint32) -> jax.Array:
@@ -64,8 +61,8 @@ def encode_any(x: jax.Array, scales: jax.Array, noise: jax.Array | np.uint32) ->
 def extent(x: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For the entries that share each scale: the largest magnitude, and whether any is negative."""
     bits, axes = _not_differentiable(abs(x)).view(jnp.int32), tuple(range(scales.ndim, x.ndim))
-    top, negative = cpu.on_one_cpu(  # See `cpu.fused_sum`.
-        lambda both: jax.lax.reduce(both, (np.int32(0), np.False_), _max_and_any, axes),
+    top, negative = cpu.on_one_cpu(
+        lambda both: cpu.max_and_any(both[0], both[1], axes),
         lambda both: (both[0].max(axes), both[1].any(axes)),
         (bits, x < 0),
     )
@@ -118,10 +115,6 @@ def _range(dtype: DTypeLike) -> tuple[np.float32, np.float32]:
     return zero, np.float32(15 / 16) - zero
 
 
-def _max_and_any(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    return jnp.maximum(a[0], b[0]), a[1] | b[1]
-
-
 def _range_by_row(scales: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Whether each row is unsigned, and its `_range`."""
     unsigned = _per_entry(jnp.signbit(scales), x)
@@ -129,6 +122,12 @@ def _range_by_row(scales: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array
         jnp.where(unsigned, *both) for both in zip(_range("uint8"), _range("int8"), strict=True)
     )
     return unsigned, zero, span
+
+
+def _values(codes: jax.Array, zero: _Float) -> jax.Array:
+    """A code is the top bits of a float, counted from `zero`. Less that, code 0 is 0."""
+    size = ((abs(codes) << _DROPPED) + zero.view(np.int32)).view(jnp.float32) - zero
+    return jnp.where(codes < 0, -size, size)
 
 
 def _magnitudes(

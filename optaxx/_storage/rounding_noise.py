@@ -3,7 +3,7 @@
 They are a hash of the step, the array and the entry's position in it. So they need no key, and are
 the same on any mesh and after a resume.
 
-A hash for each entry would take a quarter of an int8 step on a CPU. So only each line along the
+A hash for each entry would add a tenth to an int8 step on a CPU. So only each line along the
 last axis is hashed, to `a` and `b`, and its entry `j` gets `a + b*j`. Each entry's noise is still
 uniform, and any two are independent, which is all that the mean and the variance of an error depend
 on.

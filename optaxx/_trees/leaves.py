@@ -153,6 +153,15 @@ def misfit(path: str, gradient: Shape, other: Shape, what: str = "state") -> Val
     )
 
 
+def require_state_shape(name: str, shape: Shape, due: Shape, of: str) -> None:
+    """Raises unless an array of state has the shape that `init` gives it for the `of` at hand."""
+    if shape != due:
+        raise ValueError(
+            f"The state {name!r} has shape {shape}, but for these {of} it should have "
+            f"shape {due}. {IF_CHANGED}"
+        )
+
+
 def per_weight(fn: Callable[[jax.Array], Tree], params: Tree) -> Tree:
     """A tree of state: `fn` of each trained leaf, and `None` for the others."""
     return jax.tree.map(lambda p: fn(p) if is_float(p) else None, params)
