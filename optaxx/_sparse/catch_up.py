@@ -87,8 +87,8 @@ def catch_up(
     return paths.updated(params, weights), precise_weights.with_extras(opt_state, extras)
 
 
-def _by_table(indices: Tree, weights: Mapping[str, jax.Array]) -> dict[str, list[jax.Array]]:
-    """The arrays of ids for each table, from any of the forms that `catch_up` takes."""
+def _by_table(indices: Tree, weights: Mapping[str, jax.Array]) -> dict[str, list[jax.Array] | None]:
+    """The arrays of ids for each table, or `None` for all its rows, from any form of `indices`."""
     gradients = any(map(is_sparse, jax.tree.leaves(indices, is_leaf=is_sparse)))
     if gradients and not (isinstance(indices, Mapping) and indices.keys() <= weights.keys()):
         indices = paths.named(indices)
@@ -112,7 +112,8 @@ def _by_table(indices: Tree, weights: Mapping[str, jax.Array]) -> dict[str, list
                 found[name] += [early_ids(x)] if x.axis == 0 else []
             elif not gradients or isinstance(x, list | tuple) or is_integer(x):
                 found[name].append(jnp.asarray(x))
-    return {name: ids for name, ids in found.items() if ids}
+    whole = [name for name, given in indices.items() if given is None and not gradients]
+    return {name: ids for name, ids in found.items() if ids} | dict.fromkeys(whole)
 
 
 def _is_one_array(x: object) -> bool:

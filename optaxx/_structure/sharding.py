@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from optaxx._arguments import check_choice
 from optaxx._backends import meshes
 from optaxx._state import search
+from optaxx._state.classes import Quantized
 from optaxx._state.microbatches import fill_absent
 from optaxx._state.row_axes import owners
 from optaxx._state.wrapping import as_inner, transformation
@@ -84,7 +85,12 @@ def shard_state(
             if not isinstance(weight, jax.core.Tracer):
                 split_already[name] = _is_split_over(axis, weight)
         state = checked.init(leaves.replace(map(split, weights, weights)))
-        if explicit and search.find(state, optax.contrib.MuonState):
+        stock = [x.state.mu for x in search.find(state, optax.contrib.MuonState)]
+        stock = [mu.codes if isinstance(mu, Quantized) else mu for mu in stock]
+        if any(
+            x.ndim == 2 and meshes.size(mesh.abstract_mesh, meshes.axes_of(x)) > 1
+            for x in jax.tree.leaves(stock)
+        ):
             raise ValueError(
                 "optax.contrib.muon cannot multiply matrices that are split over explicit axes. "
                 "Use optaxx.muon, which takes the same arguments."

@@ -114,3 +114,16 @@ def test_shard_state_refuses_optaxs_muon_on_explicit_axes():
     mesh = jax.make_mesh((8,), ("data",))
     with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"Use optaxx\.muon"):
         ox.shard_state(optax.contrib.muon(0.1), mesh, "data").init(jnp.ones((16, 8)))
+
+
+def test_shard_state_still_takes_optaxs_muon_where_no_matrix_is_split():
+    mesh, rule, w = (
+        jax.make_mesh((8,), ("data",)),
+        optax.contrib.muon(0.1),
+        h.tree(0, shapes={"w": (7, 9)}),
+    )
+    with jax.numpy_rank_promotion("allow"):
+        expected = h.run(rule, w, [w])[0]
+        with jax.set_mesh(mesh):
+            w = jax.device_put(w, P())
+            h.assert_close(h.run(ox.shard_state(rule, mesh, "data"), w, [w])[0], expected)

@@ -53,6 +53,11 @@ def test_bad_input(indices, message, behind):
         jax.eval_shape(lambda: ox.catch_up(*behind, indices))
 
 
+def test_none_for_a_table_means_all_its_rows(behind):
+    params, _ = jax.jit(lambda *x: ox.catch_up(*x, {"model.items": None}))(*behind)
+    assert params["model"]["items"][ROWS, 0].tolist() == [-1.5] * 3
+
+
 def test_a_dense_gradient_of_rows_that_are_behind_shows_as_stale(behind):
     state = h.run(TX, behind[0], [behind[0]], behind[1])[1]
     assert ox.metrics(state)["stale_rows"] - ox.metrics(behind[1])["stale_rows"] > 4900
