@@ -41,6 +41,7 @@ from optaxx._sparse.layouts import table_layouts
 from optaxx._sparse.lazy import lazy
 from optaxx._sparse.reset_rows import reset_rows
 from optaxx._state.classes import Progress, StoppingState
+from optaxx._state.placement import state_shardings
 from optaxx._structure.accumulation import accumulate
 from optaxx._structure.averaging import average_weights, averaged_weights
 from optaxx._structure.freezing import train_only
@@ -49,7 +50,6 @@ from optaxx._structure.lookahead import lookahead
 from optaxx._structure.microbatch_mean import microbatch_mean
 from optaxx._structure.pruning import apply_pruning, prune
 from optaxx._structure.sharding import replicated, shard_state
-from optaxx._structure.state_shardings import state_shardings
 from optaxx._tables.indexed_slices import IndexedSlices
 from optaxx._trees.masks import Mask
 from optaxx._types import Scalar

@@ -11,7 +11,6 @@ import numpy as np
 import optax
 
 from optaxx._types import Scalar, Schedule, T
-from optaxx._warnings import warn
 
 
 class Bounds(TypedDict, total=False):
@@ -139,15 +138,14 @@ class DefaultFloat(float):
 
 
 def check_alias(name: str, value: T, alias: str, aliased: T | None) -> T:
-    """Returns an argument's value under optax's name, or else ours. Warns if they differ."""
+    """Returns an argument's value under optax's name, or else ours. Raises if they differ."""
     if aliased is None:
         return value
     both = value, aliased
     given = value is not None and not isinstance(value, DefaultInt | DefaultFloat)
     if given and not any(isinstance(x, jax.Array) for x in both) and value != aliased:
-        warn(
-            f"{alias}={aliased!r} and {name}={value!r} are the same setting, so {name} is ignored. "
-            "Pass only one."
+        raise ValueError(
+            f"{alias}={aliased!r} and {name}={value!r} are the same setting. Pass only one."
         )
     return aliased
 

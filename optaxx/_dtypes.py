@@ -31,6 +31,11 @@ def is_half(x: object) -> bool:
     return is_float(x) and dtype_of(x).itemsize < 4
 
 
+def has_half(tree: object) -> bool:
+    """Whether any leaf of a tree is a float narrower than float32."""
+    return any(map(is_half, jax.tree.leaves(tree)))
+
+
 def is_float8(x: object) -> bool:
     """Whether a leaf is a float of a byte or less, which JAX will not add to a wider one."""
     return is_float(x) and dtype_of(x).itemsize == 1

@@ -47,6 +47,12 @@ def densify(grads):
     return jax.tree.map(lambda g: _to_dense(g) if is_sparse(g) else g, grads, is_leaf=is_sparse)
 
 
+def every_row(grads):
+    """The same gradients, with the table's as slices."""
+    table = grads["table"]
+    return grads | {"table": IndexedSlices(np.arange(len(table)), table, table.shape)}
+
+
 def stack(trees):
     return jax.tree.map(lambda *xs: jnp.stack(xs), *trees)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import optaxx as ox
-from optaxx._state import classes
+from optaxx._state import classes, forgotten_calls
 from optaxx._storage import formats
 
 
@@ -41,6 +41,16 @@ def with_small_int8(tx):
             return tx.init(params)
 
     return tx._replace(init=init)
+
+
+def taking_dense(tx):
+    """`tx`, whose `lazy` lets a gradient through that has only dense leaves."""
+
+    def update(*args, **extra):
+        with forgotten_calls.trial():
+            return tx.update(*args, **extra)
+
+    return tx._replace(update=update)
 
 
 class UnknownState(NamedTuple):
@@ -198,9 +208,11 @@ TABLE = {
         lambda lr: ox.per_layer(ox.lamb(lr), "kernel"), 0.02, reads_weights=True, without=ox.lamb
     ),
     "replicated": Entry(lambda lr: ox.replicated(ox.lamb(lr)), 0.02),
-    "lazy": Entry(lambda lr: ox.lazy(ox.adam(lr)), lazy=True, without=ox.adam),
+    "lazy": Entry(lambda lr: taking_dense(ox.lazy(ox.adam(lr))), lazy=True, without=ox.adam),
     "skip_zero_rows": Entry(
-        lambda lr: ox.lazy(ox.adam(lr, eps_placement="before_correction"), skip_zero_rows=True),
+        lambda lr: taking_dense(
+            ox.lazy(ox.adam(lr, eps_placement="before_correction"), skip_zero_rows=True)
+        ),
         lazy=True,
     ),
 }

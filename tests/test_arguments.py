@@ -21,7 +21,7 @@ BAD = [
     (ox.clip_by_global_norm, {}, {"max_norm": 0}),
     (ox.clip_by_norm, {}, {"max_norm": -1}),
     (ox.clip_by_value, {"high": 1}, {"low": 2}),
-    (ox.dynamic_loss_scale, SCALE, {"init_scale": 0.5, "growth_interval": 2.5}),
+    (ox.dynamic_loss_scale, SCALE, {"init_scale": 2.0**-20, "growth_interval": 2.5}),
     (ox.dynamic_loss_scale, SCALE, {"growth_factor": 0.5, "backoff_factor": 2}),
     (ox.dynamic_loss_scale, SCALE, {"min_scale": 0, "max_scale": 1e39, "inner": ox.adam}),
     (ox.warmup_schedule, WARMUP, {"warmup_steps": 10, "warmup_fraction": 2, "decay": "exp"}),

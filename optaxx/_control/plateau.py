@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from optaxx._arguments import check_choice, check_number
 from optaxx._control import progress
-from optaxx._state import search
+from optaxx._state import link_order, search
 from optaxx._state.classes import PlateauState
 from optaxx._state.order_check import check_order
 from optaxx._state.state_check import check_state
@@ -40,7 +40,8 @@ def scale_on_plateau(
 ) -> Plateau:
     """Multiplies the updates by a scale that shrinks when evaluations stop improving.
 
-    Chain it after the optimizer. After each evaluation, call
+    Chain it after the optimizer. With half-precision weights, put that chain inside
+    `stochastic_rounding` or `master_weights`. After each evaluation, call
     `opt_state = plateau.report(opt_state, value)` with the state of the whole optimizer:
 
     ```
@@ -85,6 +86,7 @@ def scale_on_plateau(
         updates: Tree, state: PlateauState, params: Tree = None, **extra: object
     ) -> tuple[Tree, PlateauState]:
         leaves = Leaves(updates, params)
+        link_order.check_change("scale_on_plateau", leaves)
         return leaves.replace(scaled(x, state.scale) for x in leaves), state
 
     def report(opt_state: T, value: ArrayLike, *, may_shrink: ArrayLike = True) -> T:

@@ -7,6 +7,8 @@ import enum
 import time
 from collections.abc import Callable
 
+import jax
+import jax.core
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
@@ -88,8 +90,15 @@ class EarlyStopping:
         """Records a new loss, score or time, and returns the new state. It works under `jit`.
 
         `is_best` is true only for a value given in this call. The reason is decided afresh,
-        so a stopped run can resume under wider limits.
+        so a stopped run can resume under wider limits. With `max_hours`, it raises without `hours`,
+        unless an earlier call outside `jit` gave them.
         """
+        has_been_told = not isinstance(state.hours, jax.core.Tracer) and state.hours > 0
+        if self.max_hours is not None and hours is None and not has_been_told:
+            raise ValueError(
+                "max_hours cannot fire unless update is told the time. Start clock = "
+                "stopping.clock(state) before the loop, and pass hours=clock()."
+            )
 
         def advance(old: Progress, name: str, value: ArrayLike | None, mode: str) -> Progress:
             if value is None:

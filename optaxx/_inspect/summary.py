@@ -10,7 +10,7 @@ import optax
 
 from optaxx._dtypes import is_half, is_integer, wide_dtype
 from optaxx._kernels import kernel
-from optaxx._state import classes, search
+from optaxx._state import classes, forgotten_calls, link_order, search
 from optaxx._state.description import Part, describe
 from optaxx._state.printing import Text, nbytes, size_in_words
 from optaxx._state.traits import Does
@@ -43,8 +43,8 @@ def summary(
     int8, another names those fields.
 
     If any leaf is sparse, a line says whether its steps use the native kernels, or else why not.
-    Another names any half-precision weights that are trained with neither `master_weights` nor
-    `stochastic_rounding`. A third names any of Flax's float8 statistics that would be trained.
+    Another names any half-precision weights whose small steps are lost, as under a stock optimizer.
+    A third names any of Flax's float8 statistics that would be trained.
 
     Args:
         optimizer: The whole optimizer.
@@ -71,7 +71,8 @@ def summary(
     weights = leaves.arrays()
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in weights)
     state = _traced(tx.init, params) if is_abstract else tx.init(params)
-    decays, trains = _moves(tx, leaves)
+    with forgotten_calls.trial():
+        decays, trains = _moves(tx, leaves)
 
     grads: list[Leaf] = list(weights)
     tables = []
@@ -80,7 +81,15 @@ def summary(
             shape = weights[i].shape
             grads[i] = IndexedSlices([0], jnp.zeros((1, *shape[1:])), shape)
             tables.append(weights[i])
-    updates = _traced(lambda args: tx.update(*args)[0], (leaves.replace(grads), state, params))
+    are_rounded = []
+
+    def update(arguments: tuple[Tree, Tree, Tree]) -> Tree:
+        updates, _ = tx.update(*arguments)
+        are_rounded.extend(link_order.known(x).is_rounded for x in leaves.matching(updates))
+        return updates
+
+    with forgotten_calls.trial():
+        updates = _traced(update, (leaves.replace(grads), state, params))
     kinds = ["sparse" if is_sparse(x) else "dense" for x in leaves.of(updates, "update")]
 
     owned: list[list[tuple[Part, jax.Array]]] = [[] for _ in weights]
@@ -114,7 +123,7 @@ def summary(
     lines = _aligned(titles, rows)
     if tables:
         lines.append(kernel.in_use(tables))
-    lines += _cautions(leaves, trains, state)
+    lines += _cautions(leaves, trains, are_rounded, state)
     return Text("\n".join(lines))
 
 
@@ -127,13 +136,13 @@ def _aligned(titles: list[str], rows: list[dict[str, str]]) -> list[str]:
     return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
 
 
-def _cautions(leaves: Leaves, trains: jax.Array, state: Tree) -> list[str]:
+def _cautions(leaves: Leaves, trains: jax.Array, are_rounded: list[bool], state: Tree) -> list[str]:
     """Returns a line for each kind of leaf that would be trained badly."""
     looked_after = precise_weights.keepers(state)
     coarse = []
     statistics = []
     for i, (name, weight) in enumerate(zip(leaves.names, leaves, strict=True)):
-        if trains[i] and is_half(weight) and name not in looked_after:
+        if trains[i] and is_half(weight) and not are_rounded[i] and name not in looked_after:
             coarse.append(name)
         if trains[i] and not leaves.are_gradients[i]:
             statistics.append(name)
@@ -142,7 +151,8 @@ def _cautions(leaves: Leaves, trains: jax.Array, state: Tree) -> list[str]:
     if coarse:
         lines.append(
             "Small steps are rounded away from these half-precision weights: "
-            f"{paths.preview(coarse)}. Use master_weights or stochastic_rounding."
+            f"{paths.preview(coarse)}. End the chain in our learning rate, or wrap it in "
+            "master_weights or stochastic_rounding."
         )
     if statistics:
         lines.append(

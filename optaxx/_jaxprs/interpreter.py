@@ -9,6 +9,7 @@ from typing import TypeAlias, TypeVar
 
 import jax
 import jax.core
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from optaxx._dtypes import shape_of
@@ -33,7 +34,8 @@ def evaluate(
         return Node(var.val) if isinstance(var, Literal) else known[var]
 
     for eqn in jaxpr.eqns:
-        with eqn.ctx.manager:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with eqn.ctx.manager, source_info_util.set_name_stack(names):
             results = rule(eqn, [read(var) for var in eqn.invars])
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]

@@ -11,15 +11,17 @@ import jax.numpy as jnp
 from optaxx._backends import meshes
 from optaxx._dtypes import same_kind, widen
 from optaxx._state import search
-from optaxx._state.classes import ClipState, StackState
+from optaxx._state.classes import ClipState, LazyState, StackState
 from optaxx._state.contents import Holds
 from optaxx._state.description import describe
 from optaxx._state.order_check import check_order
+from optaxx._state.placement import init_at_once
 from optaxx._state.wrapping import Inner, Transformation, transformation
 from optaxx._storage import formats
 from optaxx._storage.rounding_noise import CountAndRows, seeds_rounding
 from optaxx._tables.arithmetic import map_values
 from optaxx._tables.indexed_slices import is_sparse
+from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, require_state_shape
 from optaxx._types import T, Tree
 
@@ -41,11 +43,9 @@ class Stack:
         arrays, self._structure = jax.tree.flatten(state.inner_state)
         self.layered: Arrays = {}
         self.shared: Arrays = {}
-        self._seeds = set()
-        for place, field in enumerate(_field_of_each_array(state.inner_state)):
+        self._fields = _field_of_each_array(state.inner_state)
+        for place, field in enumerate(self._fields):
             (self.shared if _is_shared(field) else self.layered)[place] = arrays[place]
-            if seeds_rounding(field):
-                self._seeds.add(place)
 
     def step(
         self, layer: jax.Array, grads: Tree, params: Tree, arrays: Arrays
@@ -53,8 +53,9 @@ class Stack:
         """Steps one layer, given its slices of `layered`. Returns its updates, and all arrays."""
         old = arrays | self.shared
         leaves: list[Tree] = [old[place] for place in range(len(old))]
-        for place in self._seeds:
-            leaves[place] = CountAndRows(old[place], {}, layer)
+        for place, field in enumerate(self._fields):
+            if seeds_rounding(field, params):
+                leaves[place] = CountAndRows(old[place], {}, layer)
 
         wide = Leaves(grads).replace(map(widen, Leaves(grads)))
         state = self._structure.unflatten(leaves)
@@ -89,7 +90,8 @@ def by_layer(inner: Inner) -> Transformation:
         return StackState(structure.unflatten(arrays))
 
     def init(params: Tree) -> StackState:
-        return _placed(check_order(unplaced_init(params)), unplaced_init, Leaves(params))
+        state = check_order(init_at_once(unplaced_init, params))
+        return _placed(state, unplaced_init, Leaves(params))
 
     def update(
         updates: Tree, state: StackState, params: Tree = None, **extra: object
@@ -97,6 +99,7 @@ def by_layer(inner: Inner) -> Transformation:
         grads = Leaves(updates, params)
         if not grads.names:  # Every gradient is `None`.
             return updates, state
+        _refuse_to_densify(grads, state)
         stack = Stack(inner, state, extra)
         depth = next(iter(grads)).shape[0]
         require_depth(stack, depth)
@@ -116,6 +119,16 @@ def by_layer(inner: Inner) -> Transformation:
         return grads.replace(moves, out), stack.with_arrays(arrays)
 
     return transformation(init, update)
+
+
+def _refuse_to_densify(grads: Leaves, state: StackState) -> None:
+    tables = [name for name, g in zip(grads.names, grads, strict=True) if is_sparse(g)]
+    if tables and search.find(state, LazyState):
+        raise ValueError(
+            f"per_layer would make the gradient of {paths.preview(tables)} dense, so that lazy "
+            "would step every row. Leave the tables out of stacked, and give lazy as rest=. It "
+            "takes a stack of tables as it is."
+        )
 
 
 def require_depth(stack: Stack, depth: int) -> None:

@@ -20,7 +20,7 @@ from optaxx._tables.arithmetic import scaled
 from optaxx._trees import masks, paths
 from optaxx._trees.leaves import Leaves
 from optaxx._trees.masks import Mask
-from optaxx._trees.matrices import DimensionNumbers, axes_of, warn_of_stacks
+from optaxx._trees.matrices import DimensionNumbers, axes_of, refuse_unnamed_stacks
 from optaxx._types import Scalar, T, Tree
 
 
@@ -56,7 +56,8 @@ def muon(
 
     On a mesh, each matrix is computed on one device. Like `optax.contrib.muon`, it takes every leaf
     with two axes for a matrix. Muon's authors advise AdamW for embeddings and the output layer, so
-    leave those out with `matrices`. `summary` shows each leaf's rule.
+    leave those out with `matrices`. `summary` shows each leaf's rule, and `metrics` the two rates
+    as `learning_rate/muon` and `learning_rate/rest`.
 
     An expert that has never had a gradient takes no step. One that once had a gradient goes on
     stepping along its momentum, and those steps do not shrink until that has decayed to the size of
@@ -108,7 +109,9 @@ def muon(
 
     Raises:
         ValueError: If an argument is out of range, or `matrices` selects a leaf of three or more
-            axes that is neither stacked nor has dimension numbers.
+            axes that is neither stacked nor has dimension numbers. In `init`, also if a leaf looks
+            like a stack of matrices and no argument says what it is, or if a bias or an attention
+            layer's heads would be taken for a matrix.
 
     Examples:
         >>> w = {"embedding": jnp.ones((8, 4)), "layers": jnp.ones((3, 4, 4))}
@@ -174,7 +177,7 @@ def muon(
         adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, nesterov=nesterov, state_dtype=state_dtype
     )
     rest_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    chains = {  # The labels are saved with the state. `metrics` shows the rate of the first.
+    chains = {  # The labels are saved with the state.
         "muon": (
             before,
             rule,
@@ -189,7 +192,7 @@ def muon(
 
     def init(params: Tree) -> Tree:
         if matrices is None and numbers is None:
-            warn_of_stacks(Leaves(params), stacked)
+            refuse_unnamed_stacks(Leaves(params), stacked)
         return both.init(params)
 
     return transformation(init, cast(Update[Tree], both.update))

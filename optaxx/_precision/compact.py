@@ -7,6 +7,7 @@ chooses the arrays. Our own rules do all this for themselves, so their state is 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -21,6 +22,7 @@ from optaxx._precision import compactable
 from optaxx._state import steps
 from optaxx._state.classes import CompactState, Quantized
 from optaxx._state.order_check import check_order
+from optaxx._state.placement import init_at_once
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._storage import formats, int8
 from optaxx._storage.formats import Stored
@@ -80,7 +82,7 @@ def compact_state(
     checked = as_inner("inner", inner)
 
     def init(params: Tree) -> CompactState:
-        state = compactable.first_state(checked.init, params)
+        state = init_at_once(functools.partial(compactable.first_state, checked.init), params)
         return check_order(CompactState(jnp.zeros((), jnp.int32), state))
 
     def update(

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxx._arguments import check_integer, check_number, check_precise
+from optaxx._arguments import check_integer, check_number, check_precise, is_zero
 from optaxx._dtypes import widen
 from optaxx._precision.skipping import guarded_init, guarded_update
-from optaxx._state import search
+from optaxx._state import forgotten_calls, search
 from optaxx._state.classes import LossScaleState, SkipState, StaticScaleState
 from optaxx._state.microbatches import Microbatch
 from optaxx._state.order_check import check_order
@@ -29,7 +29,7 @@ def dynamic_loss_scale(
     growth_interval: int | jax.Array = 250,
     growth_factor: Scalar = 2.0,
     backoff_factor: Scalar = 0.5,
-    min_scale: Scalar = 1.0,
+    min_scale: Scalar = 2.0**-14,
     max_scale: Scalar = 2.0**24,
 ) -> optax.GradientTransformationExtraArgs:
     """Unscales gradients, skips overflows and adapts the scale.
@@ -53,14 +53,15 @@ def dynamic_loss_scale(
         growth_interval: The good steps in a row after which the scale grows.
         growth_factor: At least 1.
         backoff_factor: In (0, 1].
-        min_scale: The floor.
+        min_scale: The floor. A loss that is a large sum needs a scale below 1.
         max_scale: The ceiling.
 
     Returns:
         A gradient transformation.
 
     Raises:
-        ValueError: If an argument is out of range, or `inner` holds another loss scale.
+        ValueError: If an argument is out of range, or `inner` holds another loss scale. Also when
+            a jitted step is traced whose loss was not scaled.
 
     Examples:
         >>> tx, w = dynamic_loss_scale(optaxx.sgd(1.0)), jnp.ones(1, jnp.float16)
@@ -83,6 +84,8 @@ def dynamic_loss_scale(
             f"init_scale must lie between min_scale={low} and max_scale={high}, got {first}."
         )
 
+    never_changes = known and (low == high or (is_zero(growth - 1) and is_zero(backoff - 1)))
+
     def init(params: Tree) -> LossScaleState:
         good = jnp.zeros((), jnp.int32)
         stuck = jnp.zeros((), jnp.int32)
@@ -93,6 +96,7 @@ def dynamic_loss_scale(
         updates: Tree, state: LossScaleState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LossScaleState]:
         scale = state.loss_scale
+        forgotten_calls.require_scaled(updates, params, scale, first if never_changes else None)
         updates, skip_state = guarded_update(
             checked, updates, state.skip_state, params, extra, unscale=1 / scale
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +11,21 @@ from jax.tree_util import Partial
 
 from optaxx._arguments import check_choice
 from optaxx._backends import cpu, scheduling
-from optaxx._dtypes import distance, is_half, widen
+from optaxx._dtypes import distance, has_half, is_half, widen
 from optaxx._hints.derived_weights import DERIVATIONS
 from optaxx._hints.skipped_step import Skip
-from optaxx._state import steps
+from optaxx._state import link_order, steps
 from optaxx._state.classes import MasterState, RoundingState
 from optaxx._state.microbatches import fill_absent
 from optaxx._state.order_check import check_order
+from optaxx._state.placement import init_at_once
 from optaxx._state.wrapping import Inner, Transformation, as_inner, transformation
 from optaxx._storage import precise_weights
 from optaxx._storage.precise_weights import Weight, wide_copy
-from optaxx._storage.rounding_noise import CountAndRows, RowIds, Seed
-from optaxx._tables import map_rows
+from optaxx._storage.rounded_updates import follow_rows
+from optaxx._storage.rounding_noise import CountAndRows
 from optaxx._tables.arithmetic import map_values
-from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse
+from optaxx._tables.indexed_slices import Leaf, is_sparse
 from optaxx._trees.leaves import Leaves, per_weight
 from optaxx._types import Tree
 
@@ -35,9 +35,9 @@ def master_weights(
 ) -> optax.GradientTransformationExtraArgs:
     """Trains precise copies of the half-precision leaves.
 
-    A step smaller than half a weight's last digit is otherwise lost. `inner` sees float32
-    weights and gradients, and the updates take each weight to its rounded copy, so nothing
-    may change them afterwards. Wider leaves get no copy.
+    Without it, a step smaller than a weight's last digit is rounded at random by our learning rate,
+    and is lost under optax's. `inner` sees float32 weights and gradients, and the updates take each
+    weight to its rounded copy, so nothing may change them afterwards. Wider leaves get no copy.
 
     A weight that is changed from outside, say by loading it after `init`, is kept. A float32 copy
     restarts from it. A 24-bit one is within half a last digit of it. To load or save all the
@@ -73,10 +73,12 @@ def stochastic_rounding(
 ) -> optax.GradientTransformationExtraArgs:
     """Rounds half-precision weights up or down at random, so that small steps count on average.
 
-    It keeps no copy of the weights. A step of a tenth of a weight's last
-    digit moves it by a whole digit, one time in ten. The noise is a hash of the step count, of
-    the weight's path and position, and of the size of its step. So it needs no key, and is the same
-    on every replica.
+    Our learning rate does this by itself. Use this wrapper for a stock optimizer, or for a chain
+    that goes on after the rate.
+
+    It keeps no copy of the weights. A step of a tenth of a weight's last digit moves it by a whole
+    digit, one time in ten. The noise is a hash of the step count, of the weight's path and
+    position, and of the size of its step. So it needs no key, and is the same on every replica.
 
     `inner` sees float32 weights and gradients. The updates take each weight to its rounded
     value, so nothing may change them afterwards. Wider leaves are left as they are.
@@ -116,12 +118,17 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
             return jnp.zeros_like(weight, jnp.int8)
         return wide_copy(weight)
 
-    def init(params: Tree) -> MasterState | RoundingState:
+    def first_state(params: Tree) -> MasterState | RoundingState:
         extras = per_weight(first_extra, params)
         inner_state = inner.init(jax.tree.map(lambda x: widen(x) if is_half(x) else x, params))
         if bits == 32:
             return check_order(MasterState(extras, inner_state))
         return check_order(RoundingState(jnp.zeros((), jnp.int32), extras, inner_state))
+
+    def init(params: Tree) -> MasterState | RoundingState:
+        if has_half(params):
+            return init_at_once(first_state, params)
+        return first_state(params)
 
     def update(
         updates: Tree, state: MasterState | RoundingState, params: Tree = None, **extra: object
@@ -162,7 +169,7 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
             seed = functools.partial(precise_weights.seed, state, grads.names[i])
             step = moves[i]
             if is_sparse(step):
-                moves[i], extras[i] = _follow_rows(step, weight, seed, skip)
+                moves[i], extras[i] = follow_rows(step, weight, seed, skip)
                 continue
             # A skipped step leaves the same precise weight, in a form that needs no old buffer.
             target = weight.rounded(skip.keep(precise[i] + step, precise[i]), step, seed())
@@ -173,6 +180,7 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
             moves[i] = distance(new.value, weight.value)
             extras[i] = new.extra
 
+        link_order.note_final(wrapper_name, [moves[i] for i in narrow], is_rounded=True)
         out = grads.replace(moves, out)
         new_extras = grads.replace(extras, precise_weights.extras_in(state))
         if isinstance(state, MasterState):
@@ -202,23 +210,3 @@ def _in_turn(target: jax.Array, last_target: jax.Array | None, count: jax.Array)
         return scheduling.after(not_negative < 0, x, stored=True)
 
     return cpu.on_one_cpu(after_the_last, lambda x: x, target)
-
-
-def _follow_rows(
-    step: IndexedSlices, weight: Weight, seed: Callable[[RowIds], Seed | None], skip: Skip
-) -> tuple[Leaf, jax.Array | None]:
-    """Moves some rows of the precise weight. Returns the weight's update, and its new extra."""
-
-    def on_rows(
-        block: map_rows.Block, extra: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array | None]:
-        at = block.rows
-        old: Weight = jax.tree.map(at.take, Weight(weight.value, extra))
-        new = old.moved_by(block.values, seed(RowIds.of(at, step.shape)))
-        if extra is None or new.extra is None:
-            return distance(new.value, old.value), None
-        extra = skip.put(extra, at, new.extra)
-        return distance(new.value, old.value), extra
-
-    home = weight.value if weight.extra is None else weight.extra
-    return map_rows.visit(on_rows, step, home, weight.extra)

@@ -13,6 +13,7 @@ from optaxx._arguments import check_number
 from optaxx._dtypes import like, root, widen
 from optaxx._hints import known_norms
 from optaxx._rules.stateless import stateless
+from optaxx._state import link_order
 from optaxx._state.classes import ClipState
 from optaxx._state.wrapping import transformation
 from optaxx._tables.arithmetic import map_values, scaled
@@ -30,13 +31,13 @@ def clip_by_global_norm(
     """Scales the leaves together to a norm of at most `max_norm`.
 
     Unlike optax's, the norm is taken in float32 or wider, sparse leaves stay sparse, and
-    `metrics` shows the norm before clipping.
+    `metrics` shows the whole gradient's norm before clipping.
 
     Paper: Pascanu et al., [Training Recurrent Networks](https://arxiv.org/abs/1211.5063), 2013.
 
     Args:
         max_norm: A positive limit. To turn clipping off, leave this out of the chain.
-        mask: The leaves to clip; the others are neither clipped nor counted.
+        mask: The leaves to clip; the others do not count towards `max_norm`.
 
     Returns:
         A gradient transformation.
@@ -62,8 +63,13 @@ def clip_by_global_norm(
         leaves = Leaves(updates, params)
         grads = [coalesced(g) for g in leaves]
         clipped = list(map(operator.and_, leaves.selected(mask), leaves.are_gradients))
-        norm = norms.norm(known_norms.sums_of_squares(list(itertools.compress(grads, clipped))))
-        factor = clip_factor(norm, max_norm)
+        link_order.check_change("clip_by_global_norm", leaves, clipped)
+        squares = known_norms.sums_of_squares(grads)
+        norm = norms.norm(list(itertools.compress(squares, leaves.are_gradients)))
+        clipped_norm = (
+            norm if mask is None else norms.norm(list(itertools.compress(squares, clipped)))
+        )
+        factor = clip_factor(clipped_norm, max_norm)
         out = []
         for g, is_clipped in zip(grads, clipped, strict=True):
             out.append(scaled(g, factor if is_clipped else 1))
@@ -95,6 +101,7 @@ def clip_by_norm(
     max_norm = check_number("max_norm", max_norm, above=0, below=None)
 
     def apply(leaves: Leaves) -> list[Leaf]:
+        link_order.check_change("clip_by_norm", leaves)
         grads = [coalesced(g) for g in leaves]
         by_layer = stacked_layers.selected(leaves, stacked)
         whole = [g for g, is_stacked in zip(grads, by_layer, strict=True) if not is_stacked]
@@ -140,7 +147,11 @@ def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtr
             g = map_values(widen, g).to_dense()
         return map_values(lambda x: x.clip(like(low, x), like(high, x)), coalesced(g))
 
-    return stateless(lambda leaves: leaves.only_gradients(map(clip, leaves)))
+    def apply(leaves: Leaves) -> list[Leaf]:
+        link_order.check_change("clip_by_value", leaves)
+        return leaves.only_gradients(map(clip, leaves))
+
+    return stateless(apply)
 
 
 def clip_factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:

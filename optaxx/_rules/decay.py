@@ -9,6 +9,7 @@ import optax
 from optaxx._arguments import check_schedule, is_zero
 from optaxx._dtypes import finite_part, widen
 from optaxx._rules.stateless import stateless
+from optaxx._state import link_order
 from optaxx._state.classes import DecayState
 from optaxx._state.wrapping import transformation
 from optaxx._tables.arithmetic import map_values, scaled
@@ -39,7 +40,8 @@ def add_decay(
         A gradient transformation.
 
     Raises:
-        ValueError: If a coefficient is negative, or `update` gets no parameters.
+        ValueError: If a coefficient is negative, or `update` gets no parameters, or this comes
+            after our learning rate.
 
     Examples:
         >>> tx, w = add_decay(l2=0.5, l1=0.25), jnp.array([2.0, -4.0, 0.0])
@@ -57,7 +59,9 @@ def add_decay(
         if is_zero(l2) and is_zero(l1):
             return out
         weights = leaves.weights("Decay")
-        for i, decays in enumerate(leaves.selected(mask)):
+        chosen = leaves.selected(mask)
+        link_order.check_decay(leaves, chosen)
+        for i, decays in enumerate(chosen):
             if decays:
                 out[i] = _decayed(out[i], weights[i], l2, l1)
         return out

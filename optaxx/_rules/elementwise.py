@@ -28,7 +28,7 @@ from jax.typing import DTypeLike
 from optaxx._backends import meshes
 from optaxx._dtypes import abs_square, root, widen
 from optaxx._hints.skipped_step import Skip
-from optaxx._state import base
+from optaxx._state import base, link_order
 from optaxx._state.classes import Quantized
 from optaxx._state.contents import MOMENTS
 from optaxx._state.wrapping import Transformation, transformation
@@ -98,7 +98,8 @@ def elementwise(
         if dtype is not None:
             first_formats[name] = formats.requested(dtype, argument)
 
-    row_depths = (1,) if stacked is None else (1, 2)
+    is_linear = all(slot.linear for slot in slots.values())
+    check_place = link_order.check_change if is_linear else link_order.check_rule
 
     def make_state(count: Tree, fields: Mapping[str, Tree]) -> S:
         return state_type(**{"count": count, **fields, **settings()})
@@ -112,13 +113,14 @@ def elementwise(
 
     def update(updates: Tree, state: S, params: Tree = None, **extra: object) -> tuple[Tree, S]:
         grads = Leaves(updates, params)
+        check_place(state_type.__name__.removesuffix("State"), grads)
         skip = Skip.of(state)
         now = CountAndRows.of(state.count).next()
         rule = _Rule(list(slots.values()), formula_at(now.count.astype(float)), skip, now)
-        by_slot = [
-            _by_leaf(grads, getattr(state, name), row_depths if slot.by_row else ())
-            for name, slot in slots.items()
-        ]
+        by_slot = []
+        for name, slot in slots.items():
+            row_depths = stacked_tables.row_depths(grads, stacked) if slot.by_row else None
+            by_slot.append(_by_leaf(grads, getattr(state, name), row_depths))
 
         # Leaves of one shape are then traced and lowered once. Outside `jit`, this would compile.
         on_all = (
@@ -273,6 +275,7 @@ def _as_rows_of(name: str, g: Leaf, stored: list[Stored]) -> Leaf:
         return g
     depth = min(x.ndim for x in jax.tree.leaves(stored))
     if main_array(stored[0]).ndim < g.ndim:
+        stacked_tables.require_rows_of_state(name, g, depth, stacked_tables.ROW_WISE)
         return stacked_tables.as_rows_of_state(name, g, depth, stacked_tables.ROW_WISE)
     if view_of(g).depth > depth:
         return stacked_tables.as_rows_of_state(name, g, depth, stacked_tables.COARSE_SCALES)
@@ -284,7 +287,7 @@ def _can_visit_rows(g: IndexedSlices, stored: list[Stored]) -> bool:
     return all(x.ndim > view_of(g).axis for x in jax.tree.leaves(stored))
 
 
-def _by_leaf(grads: Leaves, field: Tree, row_depths: tuple[int, ...]) -> list[Stored]:
+def _by_leaf(grads: Leaves, field: Tree, row_depths: Sequence[int] | None) -> list[Stored]:
     """Returns a field of the state as a list, with its shapes checked."""
     if not isinstance(field, Quantized):
         return list(grads.of(field, row_depths=row_depths))

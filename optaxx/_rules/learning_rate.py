@@ -6,8 +6,11 @@ import jax.numpy as jnp
 import optax
 
 from optaxx._arguments import check_schedule
+from optaxx._state import link_order
 from optaxx._state.classes import LearningRateState
 from optaxx._state.wrapping import transformation
+from optaxx._storage.rounded_updates import rounded
+from optaxx._storage.rounding_noise import CountAndRows
 from optaxx._tables.arithmetic import scaled
 from optaxx._trees.leaves import Leaves, addable
 from optaxx._types import Tree
@@ -18,9 +21,11 @@ def scale_by_learning_rate(
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies by minus the rate. It ends a chain.
 
-    Unlike optax's, it keeps sparse updates sparse, does not round the rate to a
-    half-precision leaf's dtype, and shows the rate in `metrics`. The float0 gradient of
-    an integer parameter becomes zeros, which `optax.apply_updates` can add.
+    Unlike optax's, it keeps sparse updates sparse, and shows the rate in `metrics`. The float0
+    gradient of an integer parameter becomes zeros, which `optax.apply_updates` can add.
+
+    If `update` is given half-precision parameters, it rounds their steps as `stochastic_rounding`
+    does. So small steps count on average, and no further state is needed.
 
     Args:
         learning_rate: A rate, or a schedule of the number of steps already taken. `None` changes
@@ -31,7 +36,8 @@ def scale_by_learning_rate(
         A gradient transformation.
 
     Raises:
-        ValueError: If the rate is negative or not finite.
+        ValueError: If the rate is negative or not finite. In `update`, if the sign has been
+            flipped by another rate of ours.
 
     Examples:
         >>> tx, g = scale_by_learning_rate(0.5), jnp.array([2.0, -4.0])
@@ -41,6 +47,7 @@ def scale_by_learning_rate(
     if learning_rate is None:
         return optax.with_extra_args_support(optax.identity())
     schedule = check_schedule("learning_rate", learning_rate)
+    is_one = isinstance(learning_rate, int | float) and learning_rate == 1
 
     def init(params: Tree) -> LearningRateState:
         count = jnp.zeros((), jnp.int32)
@@ -50,9 +57,21 @@ def scale_by_learning_rate(
         updates: Tree, state: LearningRateState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LearningRateState]:
         leaves = Leaves(updates, params)
-        rate = schedule(state.count)
-        updates = addable(leaves.replace(scaled(x, -rate if flip_sign else rate) for x in leaves))
-        count = optax.safe_increment(state.count)
-        return updates, LearningRateState(count, jnp.array(rate, jnp.float32))
+        link_order.check_rate("scale_by_learning_rate", leaves, flips_sign=flip_sign)
+        count = CountAndRows.of(state.count)
+        rate = schedule(count.count)
+        factor = -rate if flip_sign else rate
+
+        steps = []
+        for direction in leaves:
+            step = scaled(direction, factor)
+            before = link_order.known(direction)
+            made = link_order.Made(before.has_rate or not is_one, before.descends or flip_sign)
+            link_order.note(step, made)
+            steps.append(step)
+
+        updates = rounded(leaves.replace(steps), params, count, factor)
+        new_state = LearningRateState._make([count.next().as_field(), jnp.array(rate, jnp.float32)])
+        return addable(updates), new_state
 
     return transformation(init, update)

@@ -131,7 +131,7 @@ def scale_by_muon(
         axes_of(leaves)
         for name, x in zip(leaves.names, leaves, strict=True):
             if weight_dimension_numbers is None:
-                matrices.warn_if_no_matrix(name, shape_of(x))
+                matrices.require_matrix(name, shape_of(x))
         return momentum.init(params)
 
     def update(

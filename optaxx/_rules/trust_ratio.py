@@ -11,6 +11,7 @@ import optax
 from optaxx._arguments import check_number, check_optional
 from optaxx._backends import cpu, scheduling
 from optaxx._dtypes import root
+from optaxx._state import link_order
 from optaxx._state.classes import TrustRatioState
 from optaxx._state.wrapping import transformation
 from optaxx._tables import gather_scatter
@@ -56,7 +57,8 @@ def scale_by_trust_ratio(
         A gradient transformation.
 
     Raises:
-        ValueError: If an argument is out of range, or `update` gets no parameters.
+        ValueError: If an argument is out of range, or `update` gets no parameters, or this comes
+            after our learning rate.
 
     Examples:
         >>> tx, w = scale_by_trust_ratio(), jnp.array([3.0, 4.0])
@@ -98,7 +100,9 @@ def scale_by_trust_ratio(
         leaves = Leaves(updates, params)
         weights = leaves.weights("scale_by_trust_ratio")
         out = [scaled(coalesced(x), 1) for x in leaves]
-        chosen = [i for i, flag in enumerate(leaves.selected(mask)) if flag]
+        adapted = leaves.selected(mask)
+        link_order.check_rule("scale_by_trust_ratio", leaves, adapted)
+        chosen = [i for i, flag in enumerate(adapted) if flag]
         if not chosen:
             return leaves.replace(out), state
         by_layer = stacked_layers.selected(leaves, stacked)

@@ -64,6 +64,10 @@ class BlockStep:
         self._parts, self.homes, self.tables = table_state.examine(
             inner, state.inner_state, grads, params, tables
         )
+        self._seeds = {}
+        for place, part in enumerate(self._parts):
+            if seeds_rounding(part.field, params):
+                self._seeds[place] = part
         self.keeps_rows_apart, self._divisors = self._examine_rows()
 
     def guide(self, table: int) -> jax.Array | None:
@@ -115,7 +119,7 @@ class BlockStep:
             if place in at:
                 _require_same_kind(old[place], array)
                 new[place] = at[place].put(old[place], array)
-            elif seeds_rounding(self._parts[place].field):
+            elif place in self._seeds:
                 new[place] = CountAndRows.of(array).count
             elif is_half(old[place]):
                 new[place] = array.astype(old[place].dtype)
@@ -167,9 +171,7 @@ class BlockStep:
             ids[table] = RowIds.of(blocks[table].rows, g.shape)
 
         leaves: list[Tree] = list(arrays)
-        for place, part in enumerate(self._parts):
-            if not seeds_rounding(part.field):
-                continue
+        for place, part in self._seeds.items():
             if isinstance(part.field.state, CompactState):
                 rows = self._by_array(ids, within=part.path[:-1])
             else:

@@ -12,7 +12,7 @@ from optaxx._backends import meshes
 from optaxx._dtypes import is_float, is_integer, shape_of
 from optaxx._sparse import backlog, named_rows
 from optaxx._sparse.named_rows import Index
-from optaxx._state import classes, search
+from optaxx._state import classes, forgotten_calls, search
 from optaxx._state.classes.sparse import Settled
 from optaxx._state.order_check import check_order
 from optaxx._state.state_check import check_state, require_parameters
@@ -38,8 +38,8 @@ def catch_up(
 ) -> tuple[Params, State]:
     """Applies the steps that `deferred_momentum` and `deferred_adam` have put off.
 
-    Call it inside the jitted, donated train step; elsewhere it copies the tables. With no
-    deferred optimizer in the chain it changes nothing.
+    For a batch, call it inside the jitted, donated train step, which raises without it. Outside
+    such a step it copies the tables. With no deferred optimizer in the chain it changes nothing.
 
     Catch up every row before a step on which a table's gradient is `None`. Otherwise the rows that
     are behind take that step as an idle one, and count in `stale_rows`. If that goes on, they get
@@ -88,7 +88,7 @@ def catch_up(
                 since=since[name],
             )
             ids = None if listed is None else listed[name]
-            new = _settle(state, name, old, ids, keepers.get(name))
+            new = _settle(state, name, old, ids, keepers.get(name, state.rate_state))
 
             weights[name] = new.weight.value
             if new.weight.extra is not None:
@@ -96,6 +96,8 @@ def catch_up(
             for arrays, moment in zip(slots.values(), new.moments, strict=True):
                 arrays[name] = moment
             since[name] = new.since
+            if listed is not None:
+                forgotten_calls.CAUGHT_UP.put(new.since, name)
 
         fields = {slot: paths.updated(getattr(state, slot), x) for slot, x in slots.items()}
         if listed is None:

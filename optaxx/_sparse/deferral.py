@@ -15,8 +15,11 @@ from optaxx._hints.derived_weights import weight_rows
 from optaxx._hints.skipped_step import Skip
 from optaxx._sparse import backlog
 from optaxx._sparse.backlog import Change, Moments
+from optaxx._state import forgotten_calls, link_order
 from optaxx._state.classes import DeferredAdamState, DeferredState, LearningRateState
 from optaxx._state.classes.sparse import Settled
+from optaxx._storage.rounded_updates import rounded
+from optaxx._storage.rounding_noise import CountAndRows
 from optaxx._tables import map_rows
 from optaxx._tables.arithmetic import dense
 from optaxx._tables.indexed_slices import is_sparse, only_ids, view_of
@@ -85,6 +88,16 @@ def step(
     by_slot = [grads.of(getattr(state, slot)) for slot in slots]
     moments: list[Moments] = list(zip(*by_slot, strict=True))
 
+    optimizer = "deferred_momentum" if isinstance(state, DeferredState) else "deferred_adam"
+    link_order.check_rate(optimizer, grads, flips_sign=True)
+    if isinstance(state, DeferredAdamState):
+        link_order.check_rule(optimizer, grads)
+    tables = {}
+    for name, g, weight in zip(grads.names, grads, weights, strict=True):
+        if is_sparse(g) and g.axis != 1:
+            tables[name] = weight
+    forgotten_calls.require_caught_up(list(grads), tables, since)
+
     def late_step(i: int, since: jax.Array, w: jax.Array, old: Moments, g: jax.Array) -> Change:
         """Takes the steps that some rows have missed, and then this one."""
         owed, old = backlog.settle(state, grads.names[i], since, widen(w), old)
@@ -147,4 +160,6 @@ def step(
     )._asdict()
     for k, slot in enumerate(slots):
         fields[slot] = grads.replace([own[k] for own in moments], getattr(state, slot))
-    return addable(grads.replace(changes)), skip.handled(state._replace(**fields), *slots, "since")
+    out = rounded(grads.replace(changes), grads.params, CountAndRows.of(old_count), rate)
+    link_order.note_final(optimizer, Leaves(out))
+    return addable(out), skip.handled(state._replace(**fields), *slots, "since")

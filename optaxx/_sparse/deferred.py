@@ -38,9 +38,10 @@ def deferred_momentum(
     weights -= learning_rate*v             Nesterov: learning_rate*(G + momentum*v)
     ```
 
-    Call `catch_up` on the batch's ids before the forward pass, and on everything before
-    reading the weights. A row that was not caught up still gets all its steps, but its
-    gradient was taken at old weights, which `metrics` counts as `stale_rows`.
+    Call `catch_up` on the batch's ids before the forward pass, and on everything before reading the
+    weights. A jitted step that leaves out the first call raises. A row that the call misses still
+    gets all its steps, but its gradient was taken at old weights, which `metrics` counts as
+    `stale_rows`.
 
     Leaves with a dense gradient, or one by columns, get ordinary momentum. This must be the
     last transformation in its chain.

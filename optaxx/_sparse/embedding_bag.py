@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from optaxx._arguments import check_choice
@@ -12,7 +14,6 @@ from optaxx._dtypes import is_float, wide_dtype
 from optaxx._sparse import jagged
 from optaxx._tables import gather_scatter
 from optaxx._tables.pooling import pool
-from optaxx._warnings import warn
 
 
 def embedding_bag(
@@ -29,8 +30,9 @@ def embedding_bag(
     PyTorch's `embedding_bag` differs in two ways. Its default mode is the mean, and its third
     argument is `offsets`, of which `lengths` are the differences.
 
-    An id that is negative or too large is padding: it adds nothing, is not counted in a mean,
-    and trains no row. A bag that is empty or all padding gives zeros.
+    A negative id is padding: it adds nothing, is not counted in a mean, and trains no row. A bag
+    that is empty or all padding gives zeros. An id past the last row raises. If the ids are traced,
+    it makes its bag NaN instead, as in `jnp.take`.
 
     The result can be differentiated with respect to the table and the weights. The table's
     gradient is summed in float32 or wider, and rounded once. On one CPU device, the native kernels
@@ -56,8 +58,8 @@ def embedding_bag(
 
     Raises:
         TypeError: If `table` does not hold floats, or `ids` or `lengths` are not integers.
-        ValueError: If a shape does not fit, `mode` is unknown, or `lengths` are negative or add
-            up to more than there are ids.
+        ValueError: If a shape does not fit, `mode` is unknown, an id is past the last row, or
+            `lengths` are negative or add up to more than there are ids.
 
     Examples:
         >>> table = jnp.array([[1.0], [10.0], [100.0]])
@@ -72,19 +74,22 @@ def embedding_bag(
         raise TypeError(f"table must hold floats, got {table.dtype}.")
     if table.ndim != 2 or table.shape[0] == 0:
         raise ValueError(f"table must have shape [rows, width], with some rows, got {table.shape}.")
-    ids = gather_scatter.valid_ids(ids, table.shape[0], "ids")
+    given_ids = ids
+    ids = gather_scatter.valid_ids(given_ids, table.shape[0], "ids")
     dtype = wide_dtype(table)
     if not ids.ndim:
         raise ValueError("ids must have shape [..., bag], got a scalar.")
     if weights is not None:
         weights = _checked_weights(jnp.asarray(weights), ids, lengths is None).astype(dtype)
     bags = ids.shape[:-1]
+    given_lengths = lengths
     if lengths is not None:
         lengths = jagged.check_lengths(lengths, ids)
         bags = lengths.shape
     if not ids.size or 0 in bags:
         return jnp.zeros((*bags, table.shape[1]), table.dtype)
 
+    is_spoilt = _bags_past_the_table(given_ids, table.shape[0], given_lengths, lengths)
     if lengths is not None:
         ids, weights, lengths = jagged.filled(ids, weights, lengths)
     real = ids < table.shape[0]
@@ -93,7 +98,36 @@ def embedding_bag(
     total = _sums(table, ids, weights, lengths)
     if mode == "mean":
         total /= jnp.maximum(_counts(real, lengths), 1).astype(dtype)
+    if is_spoilt is not None:
+        total += jnp.where(is_spoilt, jnp.nan, 0).astype(dtype)[..., None]
     return total.astype(table.dtype)
+
+
+def _bags_past_the_table(
+    ids: ArrayLike, rows: int, given_lengths: ArrayLike | None, lengths: jax.Array | None
+) -> jax.Array | None:
+    """Returns whether each bag has an id past the last row. If that is known now, it raises."""
+    if _are_known(ids, given_lengths) and not jax.export.is_symbolic_dim(rows):
+        used = np.asarray(ids)
+        if given_lengths is not None:
+            used = used[: np.sum(np.asarray(given_lengths))]
+        if used.size and int(used.max()) >= rows:
+            raise ValueError(
+                f"ids has {used.max()}, but the table has only {rows} rows. Pad with -1, and hash "
+                "raw ids to rows."
+            )
+        return None
+
+    ids = jnp.asarray(ids)
+    is_past = ids > jax.core.min_dim(rows - 1, jnp.iinfo(ids.dtype).max)
+    return is_past.any(-1) if lengths is None else jagged.any_in_each_bag(is_past, lengths)
+
+
+def _are_known(*arrays: ArrayLike | None) -> bool:
+    for x in jax.tree.leaves(arrays):
+        if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
+            return False
+    return True
 
 
 def _checked_weights(weights: jax.Array, ids: jax.Array, padded: bool) -> jax.Array:
@@ -105,9 +139,9 @@ def _checked_weights(weights: jax.Array, ids: jax.Array, padded: bool) -> jax.Ar
             + f" {advice}" * like_offsets
         )
     if like_offsets:
-        warn(
-            f"embedding_bag takes these integers as the weights of one bag. {advice} If they are "
-            "weights, make them floats."
+        raise ValueError(
+            f"embedding_bag would take these integers as the weights of one bag. {advice} If they "
+            "are weights, make them floats."
         )
     return weights
 

@@ -37,6 +37,14 @@ def filled(
     return ids, weights, meshes.reshard(full_lengths, meshes.spec_of(lengths), mesh)
 
 
+def any_in_each_bag(flags: jax.Array, lengths: jax.Array) -> jax.Array:
+    """Returns whether any id of each bag is flagged."""
+    ends = _ends(meshes.replicate(lengths), flags.shape[0])
+    flags_before = jnp.pad(jnp.cumsum(meshes.replicate(flags), dtype=jnp.int32), (1, 0))
+    found = jnp.diff(flags_before[ends], prepend=0) > 0
+    return meshes.reshard(found, meshes.spec_of(lengths), meshes.mesh_of(lengths))
+
+
 def check_lengths(lengths: ArrayLike, ids: jax.Array) -> jax.Array:
     """Returns the lengths as int32, none of which is negative or more than there are ids."""
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lengths))

@@ -9,6 +9,7 @@ from optaxx._arguments import check_boolean
 from optaxx._dtypes import widen
 from optaxx._hints.skipped_step import Skip
 from optaxx._sparse.block_step import BlockStep
+from optaxx._state import forgotten_calls
 from optaxx._state.classes import LazyState
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
@@ -54,10 +55,10 @@ def lazy(
         A gradient transformation.
 
     Raises:
-        ValueError: In `update`, if `inner` has state that cannot be sliced by row, such as
-            Adafactor's factors, takes a mean over rows, or mixes or shifts them. In `init`, if
-            it acts on every row once in a while, as `lookahead`, `optax.MultiSteps` and a pruning
-            schedule do.
+        ValueError: In `update`, if no gradient is sparse, or if `inner` has state that cannot be
+            sliced by row, such as Adafactor's factors, takes a mean over rows, or mixes or shifts
+            them. In `init`, if it acts on every row once in a while, as `lookahead`,
+            `optax.MultiSteps` and `prune` do.
 
     Examples:
         >>> tx, table = lazy(optax.adam(0.5)), jnp.zeros((3, 1))
@@ -76,6 +77,7 @@ def lazy(
         updates: Tree, state: LazyState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LazyState]:
         grads = Leaves(updates, params)
+        forgotten_calls.require_sparse(updates)
         tables = {}
         for place, g in enumerate(grads):
             if is_sparse(g):

@@ -8,13 +8,14 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from optaxx._backends import meshes
 from optaxx._dtypes import is_float, shape_of
 from optaxx._sparse import backlog, named_rows
 from optaxx._sparse.named_rows import Index
-from optaxx._state import classes, search
+from optaxx._state import base, classes, search
 from optaxx._state.description import describe
 from optaxx._state.state_check import check_state
 from optaxx._state.wrapping import Inner, Optimizer, as_inner
@@ -25,7 +26,6 @@ from optaxx._tables.views import View
 from optaxx._trees import flax_boxes, paths
 from optaxx._trees.leaves import Leaves, require_state_shape
 from optaxx._types import Tree
-from optaxx._warnings import warn
 
 Params = TypeVar("Params")
 State = TypeVar("State")
@@ -63,8 +63,8 @@ def reset_rows(
         The parameters and the state. Keep both or neither.
 
     Raises:
-        ValueError: If a path is unknown, a shape does not fit, `opt_state` is not the state of
-            `tx`, or some of that state mixes a table's rows.
+        ValueError: If a path is unknown, a shape does not fit, a stack's rows lack the dots,
+            `opt_state` is not the state of `tx`, or some of it mixes a table's rows.
 
     Examples:
         >>> tx, w = optaxx.lazy(optax.adam(0.1)), {"items": jnp.ones((3, 1))}
@@ -76,14 +76,17 @@ def reset_rows(
     checked = as_inner("tx", tx)
     weights = paths.named(params)
     _check_paths(indices, values, weights)
+    state = flax_boxes.unbox(opt_state)
     new_rows = {}
     for name in indices:
+        has_the_dots = named_rows.is_stack_index(indices[name])
+        if not has_the_dots and _has_state_for_each_row_of_a_stack(name, weights[name], state):
+            raise _without_the_dots(name)
         new_rows[name] = _new_rows(name, weights[name], indices[name], values[name])
         table = jnp.asarray(weights[name])
         _, weights[name] = map_rows.visit(_put, new_rows[name], table, table)
     params = paths.updated(params, weights)
 
-    state = flax_boxes.unbox(opt_state)
     arrays: _Arrays = dict(enumerate(jax.tree.leaves(state)))
     depths = {name: view_of(rows).depth for name, rows in new_rows.items()}
     whole_tables = []
@@ -225,15 +228,32 @@ def _check_paths(
         raise ValueError(f"Only one of indices and values names {paths.preview(odd)}.")
 
 
+def _without_the_dots(name: str) -> ValueError:
+    return ValueError(
+        f"indices[{name!r}] would reset whole tables of a stack. Name its rows as "
+        f"{named_rows.FORM}. To reset all that the first axis names, write (ids, ...)."
+    )
+
+
+def _has_state_for_each_row_of_a_stack(name: str, weight: jax.Array, state: Tree) -> bool:
+    """Whether an optimizer's `stacked` has named this weight."""
+    for field in search.fields(state):
+        if base.is_ours(field.state) and not isinstance(field.tree, classes.Quantized):
+            array = paths.named(field.tree).get(name)
+            if weight.ndim > 2 and shape_of(array) == weight.shape[:2]:
+                return True
+    return False
+
+
 def _new_rows(name: str, table: jax.Array, given: Index, values: ArrayLike) -> IndexedSlices:
     """Returns the new weights, with no id repeated."""
+    may_be_two_indices = isinstance(given, tuple) or (
+        isinstance(given, list) and any(map(np.ndim, given))
+    )
+    if table.ndim > 2 and may_be_two_indices and not named_rows.is_stack_index(given):
+        raise _without_the_dots(name)
     view, indices = named_rows.split(name, given, table.shape)
     ids = view.valid_ids(tuple(indices) if view.depth > 1 else indices[0], f"indices[{name!r}]")
-    if view.depth == 1 and isinstance(given, tuple) and ids.ndim > 1 and table.ndim > 2:
-        warn(
-            f"indices[{name!r}] is a tuple, all of whose ids are taken on the first axis. For the "
-            f"rows of a stack of tables, write {named_rows.FORM}."
-        )
     size = view.size
     values = jnp.asarray(values, table.dtype)
     shape = (*ids.shape, *view.row_shape)

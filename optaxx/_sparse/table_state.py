@@ -44,10 +44,9 @@ def examine(
     # A weight whose gradient is `None` has a place among the weights, but not among the gradients.
     table_of = {weights.names.index(grads.names[table]): table for table in tables}
     parts = describe(state, inner.init, weights, only=table_of)
-    tables = dict(tables)
     for weight, table in table_of.items():
         own_parts = [part for part in parts if part.weight == weight and part.shape]
-        tables[table] = _as_rows_of(grads.names[table], tables[table], own_parts)
+        _require_rows_of_state(grads.names[table], tables[table], own_parts)
     needs_whole_table = search.within(state, _needs_whole_table)
 
     @functools.cache
@@ -86,21 +85,23 @@ def examine(
             require_fit(part)
             raise _cannot_slice(part)
         homes[place] = Home(table, row_axes[0])
-    return Findings(parts, homes, tables)
+    return Findings(parts, homes, dict(tables))
 
 
-def _as_rows_of(name: str, gradient: IndexedSlices, parts: list[Part]) -> IndexedSlices:
-    """Returns the gradient of a stack by larger rows, if some of its state has only those."""
-    depth = view_of(gradient).depth
-    if depth == 1 or all(part.leading_axes() >= depth for part in parts):
-        return gradient
+def _require_rows_of_state(name: str, gradient: IndexedSlices, parts: list[Part]) -> None:
+    """Raises if some of a stack's state has only larger rows, so that idle ones would move."""
+    _, axis, depth = view_of(gradient)
+    if depth == 1:  # It may still take the same rows of every table, as `stack[:, ids]` does.
+        parts = [part for part in parts if isinstance(part.field.state, AdagradState)]
+    if all(part.leading_axes() >= axis + depth for part in parts):
+        return
     coarsest = min(parts, key=Part.leading_axes)
     advice = f"That is because {coarsest.name!r} has shape {coarsest.shape}."
     if coarsest.is_in_int8_field and "scales" in coarsest.path:
         advice = stacked_tables.COARSE_SCALES
     elif isinstance(coarsest.field.state, AdagradState):
         advice = stacked_tables.ROW_WISE
-    return stacked_tables.as_rows_of_state(name, gradient, max(coarsest.leading_axes(), 1), advice)
+    stacked_tables.require_rows_of_state(name, gradient, max(coarsest.leading_axes(), 1), advice)
 
 
 def _is_by_row(part: Part, gradient: IndexedSlices) -> bool:

@@ -111,6 +111,15 @@ LEAF_NORMS = (
 
 PRUNE = (Ban("after", None, "prune is followed by another transformation. Put that inside prune."),)
 
+LOOKAHEAD = (
+    Ban(
+        "inside",
+        Does.KEEPS_WEIGHTS,
+        "lookahead would change updates that master_weights takes to be final. Put master_weights "
+        "outside it.",
+    ),
+)
+
 LAZY = (
     Ban(
         "inside",
@@ -121,6 +130,12 @@ LAZY = (
         "use microbatch_mean and update once.",
     ),
     Ban("inside", Does.AVERAGES, "Put average_weights outside lazy, where it is as cheap."),
+    Ban(
+        "inside",
+        Does.DEFERS,
+        "Inside lazy, deferred_momentum and deferred_adam would never reach the idle rows. They "
+        "take sparse gradients as they are, so leave lazy out.",
+    ),
 )
 
 STACK = (

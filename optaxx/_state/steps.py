@@ -48,6 +48,16 @@ class Call:
         return _any_closed([x for x in self._answers if path[: len(x.path)] == x.path])
 
 
+def taken(state: Tree) -> jax.Array | None:
+    """Returns the outermost count of steps in a state, or `None` if it has none."""
+    for found, _ in search.find(state):
+        for field in search.traits_of(found).steps:
+            for count in jax.tree.leaves(getattr(found, field))[:1]:
+                if not jnp.ndim(count):
+                    return count
+    return None
+
+
 def has_a_partial_gate(state: Tree) -> bool:
     """Whether some parameters may take a step on a call on which others do not."""
     return any(found.is_inside(Does.COVERS_SOME) for found, _ in _gates(state))

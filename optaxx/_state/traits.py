@@ -51,6 +51,8 @@ class Does(enum.Flag):
     """Its state means nothing when some rows are cut out of it."""
     ROUNDS_SLOTS = enum.auto()
     """It is a rule of the element-wise driver, which rounds any narrow state at random."""
+    KEEPS_WEIGHTS = enum.auto()
+    """It keeps digits of the weights, which start afresh if anything else moves those."""
     SCHEDULES_INNER = enum.auto()
     """It changes the settings of its inner transformation on every call."""
 

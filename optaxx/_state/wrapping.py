@@ -5,6 +5,9 @@ from typing import Protocol, TypeAlias, TypeVar, cast
 
 import optax
 
+from optaxx._state import link_order
+from optaxx._state.link_order import Update
+from optaxx._state.order_check import check_rounding
 from optaxx._trees import flax_boxes
 from optaxx._types import Tree
 
@@ -12,12 +15,6 @@ S = TypeVar("S")
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 Optimizer: TypeAlias = optax.GradientTransformation | optax.MultiSteps
-
-
-class Update(Protocol[S]):
-    def __call__(
-        self, updates: Tree, state: S, params: Tree = None, **extra: object
-    ) -> tuple[Tree, S]: ...
 
 
 class Inner(Protocol):
@@ -34,7 +31,7 @@ def transformation(init: Callable[[Tree], S], update: Update[S]) -> Transformati
     """Pairs the two functions, which must agree on the type of the state."""
     return Transformation(
         cast(optax.TransformInitFn, lambda params: init(flax_boxes.read_mutable(params))),
-        cast(optax.TransformUpdateExtraArgsFn, update),
+        cast(optax.TransformUpdateExtraArgsFn, link_order.passing_notes_on(update)),
     )
 
 
@@ -51,4 +48,10 @@ def as_transformation(name: str, value: Optimizer) -> Transformation:
 
 def as_inner(name: str, value: Optimizer) -> Inner:
     """Like `as_transformation`, typed to take any tree. Optax's types take only arrays."""
-    return cast(Inner, as_transformation(name, value))
+    tx = cast(Inner, as_transformation(name, value))
+
+    def init(params: Tree) -> Tree:
+        return check_rounding(tx.init(params), params)
+
+    update = link_order.passing_notes_in(tx.update)
+    return cast(Inner, Transformation._make([init, update]))

@@ -1,6 +1,7 @@
 """The formats in which state is kept between steps. Arithmetic is float32 or wider in all."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -13,11 +14,12 @@ from jax.typing import DTypeLike
 
 from optaxx._arguments import is_zero
 from optaxx._backends import cpu, meshes, scheduling
-from optaxx._dtypes import is_half, shape_of, wide_dtype, widen
+from optaxx._dtypes import has_half, is_half, shape_of, wide_dtype, widen
 from optaxx._hints.skipped_step import Skip
 from optaxx._state import base, probing, search
 from optaxx._state.classes import Quantized
 from optaxx._state.contents import Holds
+from optaxx._state.placement import init_at_once
 from optaxx._storage import int8
 from optaxx._storage.rounding_noise import Seed, cut_to_bfloat16
 from optaxx._tables import gather_scatter
@@ -268,8 +270,14 @@ def init_wide(init: Callable[[Tree], Tree], params: Tree) -> Tree:
     Stock rules start their moments in the weights' dtype, where small gradients underflow and
     sums stall. State that is half by request, as with `state_dtype`, stays so.
     """
+    if not has_half(params):
+        return init(params)
+    return init_at_once(functools.partial(_widened_state, init), params)
+
+
+def _widened_state(init: Callable[[Tree], Tree], params: Tree) -> Tree:
     state = init(params)
-    if not any(map(is_half, jax.tree.leaves(state))):
+    if not has_half(state):
         return state
 
     by_request = probing.half_by_request(init, Leaves(params))

@@ -13,7 +13,7 @@ import numpy as np
 
 from optaxx._dtypes import is_float, is_half, wide_dtype, widen
 from optaxx._state import search
-from optaxx._state.classes import MasterState, RoundingState
+from optaxx._state.classes import LearningRateState, MasterState, RoundingState
 from optaxx._storage.rounding_noise import CountAndRows, RowIds, Seed, cut_to_bfloat16
 from optaxx._trees import paths
 from optaxx._types import T, Tree
@@ -67,7 +67,7 @@ class Weight(NamedTuple):
         lost_bits = 16 if extra is None else 8
         fine, digit = _in_digits(target, value.dtype)
         kept = (fine + (noise >> (32 - lost_bits)).astype(jnp.int32)) >> lost_bits
-        return _as_if(kept.astype(jnp.float32) * (digit / 2 ** (16 - lost_bits)), target)
+        return _as_if(kept.astype(jnp.float32) * (digit * 2.0 ** (lost_bits - 16)), target)
 
     def _has_a_copy(self) -> bool:
         return self.extra is not None and self.extra.dtype != jnp.int8
@@ -105,7 +105,7 @@ def rounded_like(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 def seed(state: Tree, name: str, rows: RowIds | None = None) -> Seed | None:
     """Returns the noise for a weight's rounding, if its state asks for any."""
-    if not isinstance(state, RoundingState):
+    if not isinstance(state, RoundingState | LearningRateState):
         return None
     count = CountAndRows.of(state.count)
     return count.seed(zlib.crc32(name.encode()), rows or count.rows.get(name))

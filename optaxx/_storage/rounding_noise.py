@@ -24,13 +24,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optaxx._dtypes import dtype_of
+from optaxx._dtypes import dtype_of, has_half
 from optaxx._state import base, search
-from optaxx._state.classes import CompactState, RoundingState
+from optaxx._state.classes import CompactState, LearningRateState, RoundingState
 from optaxx._state.traits import Does
 from optaxx._tables.sharded_rows import Rows
 from optaxx._tables.views import View
-from optaxx._types import Shape
+from optaxx._types import Shape, Tree
 
 NEAREST = np.uint32(2**31)
 """In place of noise, this rounds to nearest."""
@@ -78,10 +78,12 @@ class CountAndRows(NamedTuple):
         return Seed(self.count, stream, rows, self.layer)
 
 
-def seeds_rounding(field: search.Field) -> bool:
+def seeds_rounding(field: search.Field, params: Tree) -> bool:
     """Whether a field is the count from which its state draws the noise of rounding."""
     if field.name != "count" or not base.is_ours(field.state):
         return False
+    if isinstance(field.state, LearningRateState):
+        return has_half(params)
     if isinstance(field.state, RoundingState | CompactState):
         return True
     is_narrow = any(dtype_of(x).itemsize < 4 for x in jax.tree.leaves(field.state))

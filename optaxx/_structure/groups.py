@@ -19,10 +19,12 @@ from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import (
     Optimizer,
     Transformation,
+    Update,
     as_inner,
     as_transformation,
     transformation,
 )
+from optaxx._storage.rounded_updates import followed_by
 from optaxx._structure.freezing import no_step
 from optaxx._structure.partition import partition
 from optaxx._trees import masks, paths, stacked_layers
@@ -33,7 +35,7 @@ Settings = Mapping[str, object]
 _Known = Mapping[str, inspect.Parameter]
 
 _OWN_KEYS = ("mask", "lr_scale", "frozen")
-# The labels are saved with the state. This one sorts first, so `metrics` shows its rate.
+# The labels are saved with the state.
 _DEFAULTS = "defaults"
 
 
@@ -47,7 +49,8 @@ def param_groups(
     count in a clip or an overflow check outside; to leave them out, use `train_only`. A
     clip inside `optimizer` takes each group's norm separately.
 
-    `metrics` shows the defaults' rate. Tracing takes time in proportion to groups times leaves.
+    `metrics` shows the rates as `learning_rate/defaults`, `learning_rate/group0` and so on. Tracing
+    takes time in proportion to groups times leaves.
 
     Args:
         optimizer: A function from settings to a transformation, ours or optax's.
@@ -169,10 +172,9 @@ def _by_layer(tx: Transformation, name: str, scales: object) -> Transformation:
     """Returns `tx`, with its updates scaled along the first axis."""
     if not isinstance(scales, jax.Array):
         scales = [check_number(name, x, at_least=0) for x in cast(Sequence[object], scales)]
-    inner = as_inner(name, tx)
     factors = jnp.asarray(scales, float)
 
-    def init(params: Tree) -> tuple[Tree, LayerRatesState]:
+    def init_factors(params: Tree) -> LayerRatesState:
         leaves = Leaves(params)
         for path, x in zip(leaves.names, leaves, strict=True):
             if shape_of(x)[:1] != factors.shape:
@@ -180,16 +182,21 @@ def _by_layer(tx: Transformation, name: str, scales: object) -> Transformation:
                     f"{name} has shape {factors.shape}, but {path!r} has shape {shape_of(x)}. It "
                     "needs one factor for each layer, along the first axis."
                 )
-        return check_order((inner.init(params), LayerRatesState()), using=(*DEFERRED, PruneState))
+        return LayerRatesState()
 
-    def update(
-        updates: Tree, state: tuple[Tree, LayerRatesState], params: Tree = None, **extra: object
-    ) -> tuple[Tree, tuple[Tree, LayerRatesState]]:
-        out, new = inner.update(updates, state[0], params, **extra)
-        steps = Leaves(out)
-        return steps.replace(stacked_layers.times(x, factors) for x in steps), (new, state[1])
+    def multiply(
+        updates: Tree, state: LayerRatesState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, LayerRatesState]:
+        steps = Leaves(updates)
+        return steps.replace(stacked_layers.times(x, factors) for x in steps), state
 
-    return transformation(init, update)
+    by_layer = as_inner(name, transformation(init_factors, multiply))
+    both = as_inner(name, followed_by(as_inner(name, tx), by_layer, "lr_scale"))
+
+    def init(params: Tree) -> Tree:
+        return check_order(both.init(params), using=(*DEFERRED, PruneState))
+
+    return transformation(init, cast(Update[Tree], both.update))
 
 
 def _frozen() -> optax.GradientTransformation:

@@ -9,10 +9,11 @@ import optax
 from optaxx._arguments import DefaultFloat, DefaultInt, check_alias, check_integer, check_number
 from optaxx._dtypes import distance, like, widen
 from optaxx._hints.skipped_step import Skip
-from optaxx._state import classes, search
+from optaxx._state import classes, link_order, search
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._storage.precise_weights import wide_copy
+from optaxx._storage.rounded_updates import rounded_again
 from optaxx._tables.arithmetic import dense
 from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, per_weight
@@ -122,6 +123,8 @@ def lookahead(
             slow=steps.replace(slows, state.slow),
             inner_state=inner_state,
         )
-        return steps.replace(moves), skip.handled(new_state, "slow")
+        out = rounded_again(steps.replace(moves), params, state.inner_state, "lookahead")
+        link_order.note_final("lookahead", Leaves(out))
+        return out, skip.handled(new_state, "slow")
 
     return transformation(init, update)

@@ -45,11 +45,12 @@ def _nth_smallest(arrays: list[jax.Array], rank: jax.Array) -> jax.Array:
             # Not `abs(x)`, which XLA would move out of the loop and store.
             return ((-limit < x) & (x < limit)).astype(counter)
 
-        counts = cpu.on_one_cpu(
-            lambda xs: [cpu.fused_sum(below, x) for x in xs],
-            lambda xs: [below(x).sum() for x in xs],
-            arrays,
-        )
+        def on_a_cpu(arrays: list[jax.Array]) -> list[jax.Array]:
+            # Unless they seem to change with the limit, XLA stores bfloat16 arrays widened.
+            arrays, _ = jax.lax.optimization_barrier((arrays, limit))
+            return [cpu.fused_sum(below, x) for x in arrays]
+
+        counts = cpu.on_one_cpu(on_a_cpu, lambda xs: [below(x).sum() for x in xs], arrays)
         return jnp.stack([norms.over_shards(count) for count in counts]).sum()
 
     def refine(i: jax.Array, found: jax.Array) -> jax.Array:

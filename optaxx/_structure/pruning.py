@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import re
+from collections.abc import Sequence
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import optax
 
 from optaxx._arguments import check_integer, check_number
-from optaxx._backends.eager_cond import either
+from optaxx._backends import meshes
+from optaxx._backends.eager_cond import either, in_place_if
 from optaxx._dtypes import widen
-from optaxx._hints.derived_weights import weight_rows
+from optaxx._hints.derived_weights import afresh, weight_rows
 from optaxx._hints.skipped_step import Skip
-from optaxx._state import search
+from optaxx._state import link_order, search, steps
 from optaxx._state.classes import PruneState
 from optaxx._state.order_check import check_order
+from optaxx._state.placement import init_at_once
 from optaxx._state.state_check import check_state, require_parameters
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._structure.percentile import threshold
@@ -28,7 +31,9 @@ from optaxx._trees import masks, paths, stacked_layers
 from optaxx._trees.leaves import Leaves, per_weight
 from optaxx._trees.masks import Mask
 from optaxx._types import Scalar, T, Tree
-from optaxx._warnings import warn
+
+_BIASES_AND_SCALES = r"(?i)bias$|scale$|norm\w*\.weight$"
+_Masks = dict[int, jax.Array]
 
 
 def prune(
@@ -46,22 +51,26 @@ def prune(
     pruned = abs(weights) < percentile of all the masked leaves' magnitudes
     ```
 
-    Ties at the threshold survive. The masks are taken in `init`, so load the weights before
-    it, and call `apply_pruning` after it. Gradients and moments are not masked.
+    Ties at the threshold survive, and gradients and moments are not masked. A leaf that is all
+    zeros, as a new adapter is, is spared.
+
+    The masks are taken in `init`, and `apply_pruning` applies them at once. Unless it has, the
+    first step takes them again, so the weights may be loaded in between. With a sparse gradient
+    that needs an optimizer that counts its steps, as all of ours do.
 
     With a schedule (or an array, which may change) the masks grow every `period` steps, as
     in Zhu and Gupta, 2017; a pruned weight never returns. That can reach any row, so sparse
     updates then come out dense.
 
-    The threshold is exact, and takes 31 counting passes with no sort. On a CPU, bfloat16 weights
-    need one float32 copy for that.
+    The threshold is exact, and takes 31 counting passes with no sort.
 
     Paper: Han et al., [Weights and Connections](https://arxiv.org/abs/1506.02626), 2015.
 
     Args:
         inner: A whole optimizer, learning rate included.
         percentile: In [0, 100), or a schedule of such values.
-        mask: The leaves to prune; by default those with two or more dimensions.
+        mask: The leaves to prune; by default those with two or more dimensions, less any that are
+            named as biases and scales are.
         per_tensor: Give each leaf its own threshold.
         period: The steps between mask updates, under a schedule.
         stacked: The leaves whose first axis counts layers. Each layer is taken as a tensor, so
@@ -91,77 +100,141 @@ def prune(
 
     percentile_at(0)
 
-    def thresholds(
-        weights: dict[int, jax.Array], by_layer: list[bool], count: jax.Array
-    ) -> dict[int, jax.Array]:
-        def own(w: jax.Array) -> jax.Array:
-            return threshold([w], percentile_at(count))
+    def ranked(leaves: Leaves, pruned: Sequence[jax.Array | None]) -> _Masks:
+        """Returns the masks that can change, by the place of their leaf."""
+        found = {}
+        for i, (name, is_pruned) in enumerate(zip(leaves.names, pruned, strict=True)):
+            is_spared = mask is None and re.search(_BIASES_AND_SCALES, name)
+            if is_pruned is not None and not is_spared:
+                found[i] = is_pruned
+        return found
 
-        if not per_tensor:
-            return dict.fromkeys(weights, threshold(list(weights.values()), percentile_at(count)))
+    def limits_for(leaves: Leaves, params: Tree, pruned: _Masks, count: jax.Array | int) -> _Masks:
+        """Returns the magnitude below which each weight is pruned, shaped to broadcast."""
+        all_weights = leaves.matching(params)
+        weights = {i: jnp.asarray(all_weights[i]) for i in pruned}
+        by_layer = stacked_layers.selected(leaves, stacked)
+        share = percentile_at(count)
+        if per_tensor:  # A tensor of zeros then has a threshold of 0.
+            return {i: _own_limits(w, share, by_layer[i]) for i, w in weights.items()}
+
+        limit = threshold(list(weights.values()), share)
         limits = {}
-        for i, w in weights.items():
-            if by_layer[i]:
-                of_each_layer = jax.vmap(own)(stacked_layers.require_whole(w))
-                limits[i] = jnp.expand_dims(of_each_layer, tuple(range(1, w.ndim)))
-            else:
-                limits[i] = own(w)
+        for i, weight in weights.items():
+            limits[i] = jnp.where(_is_in_use(weight, pruned[i], by_layer[i]), limit, 0)
         return limits
 
-    def init(params: Tree) -> PruneState:
-        inner_state = checked.init(params)
-        count = jnp.zeros((), jnp.int32)
+    def next_masks(leaves: Leaves, pruned: _Masks, state: PruneState) -> _Masks:
+        """Returns the masks, which are taken again if they are stale, and grow if it is time."""
+        skip = Skip.of(state)
+        steps_taken = steps.taken(state)
+        if steps_taken is None and any(map(is_sparse, leaves)):
+            return pruned  # Every step would have to look at the whole table.
+
+        def is_not_applied() -> jax.Array:
+            return ~_is_applied(leaves.matching(afresh(leaves.params)), pruned)
+
+        may_be_first = jnp.array(True) if steps_taken is None else steps_taken == 0
+        is_stale = either(skip.keep(may_be_first, False), is_not_applied, lambda: jnp.array(False))
+        count = 0 if state.count is None else state.count
+        is_due = is_stale
+        if gradual:
+            is_due |= skip.keep(jnp.asarray(count % period == 0), False)
+
+        def find() -> _Masks:
+            lasting = {i: x & ~is_stale for i, x in pruned.items()}
+            return limits_for(leaves, afresh(leaves.params), lasting, count)
+
+        # Only the thresholds pass through the `cond`, so the other steps copy nothing.
+        limits = either(is_due, find, lambda: optax.tree.zeros_like(jax.eval_shape(find)))
+        weights = leaves.weights("prune")
+
+        def changed(i: int, old: jax.Array) -> jax.Array:
+            return (old & ~is_stale) | (abs(widen(afresh(weights[i]))) < limits[i])
+
+        new = {}
+        for i, move in enumerate(leaves):
+            if i in pruned and is_sparse(move) and not gradual:
+                new[i] = in_place_if(is_due, functools.partial(changed, i), pruned[i])
+            elif i in pruned:
+                new[i] = changed(i, pruned[i])
+        return new
+
+    def first_masks(params: Tree) -> Tree:
         leaves = Leaves(params)
-        by_layer = stacked_layers.selected(leaves, stacked)
         weights = [jnp.asarray(w) for w in leaves.arrays()]
         if mask is None:
+            by_layer = stacked_layers.selected(leaves, stacked)
             flags = [
                 w.ndim - is_stacked > 1 for w, is_stacked in zip(weights, by_layer, strict=True)
             ]
-            _warn_of_biases(list(itertools.compress(leaves.names, flags)))
         else:
             flags = leaves.selected(mask)
-        chosen = {i: w for i, w in enumerate(weights) if flags[i] and w.size}
-        if weights and not chosen:
+        pruned = []
+        for weight, flag in zip(weights, flags, strict=True):
+            pruned.append(jnp.zeros_like(weight, bool) if flag and weight.size else None)
+        if weights and all(x is None for x in pruned):
             raise ValueError(f"prune's mask selects none of {paths.preview(leaves.names)}.")
 
-        pruned = per_weight(lambda _: None, params)
-        if chosen:
-            limits = thresholds(chosen, by_layer, count)
-            is_small = {i: abs(w) < limits[i] for i, w in chosen.items()}
-            pruned = leaves.replace(map(is_small.get, range(len(weights))), pruned)
-        return check_order(PruneState(count if gradual else None, pruned, inner_state))
+        nothing = ranked(leaves, pruned)
+        for i, limit in (limits_for(leaves, params, nothing, 0) if nothing else {}).items():
+            pruned[i] = abs(widen(weights[i])) < limit
+        return leaves.replace(pruned, per_weight(lambda _: None, params))
+
+    def init(params: Tree) -> PruneState:
+        count = jnp.zeros((), jnp.int32) if gradual else None
+        pruned = init_at_once(first_masks, params)
+        return check_order(PruneState(count, pruned, checked.init(params)))
 
     def update(
         updates: Tree, state: PruneState, params: Tree = None, **extra: object
     ) -> tuple[Tree, PruneState]:
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
         leaves = Leaves(out, params)
-        count = state.count
-        skip = Skip.of(state)
         weights = leaves.weights("prune")
-        steps = list(leaves)
-        everything = leaves.optional(state.pruned)
-        pruned = {i: x for i, x in enumerate(everything) if x is not None}
-        if gradual and count is not None and pruned:
-            targets = {i: jnp.asarray(weights[i]) for i in pruned}
-            find = functools.partial(
-                thresholds, targets, stacked_layers.selected(leaves, stacked), count
-            )
-            # Only the thresholds pass through the `cond`, so the other steps copy nothing.
-            limits = either(
-                count % period == 0, find, lambda: optax.tree.zeros_like(jax.eval_shape(find))
-            )
-            for i, w in targets.items():
-                pruned[i] = skip.keep(pruned[i] | (abs(w) < limits[i]), pruned[i])
-                steps[i] = dense(steps[i], w)
-            count = optax.safe_increment(count)
-        for i, x in pruned.items():
-            steps[i] = _to_zero(steps[i], weights[i], x)
-        new = leaves.replace(map(pruned.get, range(len(everything))), state.pruned)
-        return leaves.replace(steps), skip.handled(PruneState(count, new, inner_state), "pruned")
+        pruned = leaves.optional(state.pruned)
+        changing = ranked(leaves, pruned)
+        for i, is_pruned in (next_masks(leaves, changing, state) if changing else {}).items():
+            pruned[i] = is_pruned
+
+        moves = []
+        for step, weight, is_pruned in zip(leaves, weights, pruned, strict=True):
+            if is_pruned is None:
+                moves.append(step)
+                continue
+            move = _to_zero(dense(step, weight) if gradual else step, weight, is_pruned)
+            link_order.note_final("prune", [move], is_rounded=link_order.known(step).is_rounded)
+            moves.append(move)
+
+        count = None if state.count is None else optax.safe_increment(state.count)
+        new_state = PruneState(count, leaves.replace(pruned, state.pruned), inner_state)
+        return leaves.replace(moves), Skip.of(state).handled(new_state, "pruned")
 
     return transformation(init, update)
+
+
+def _own_limits(weight: jax.Array, percentile: Scalar, is_stacked: bool) -> jax.Array:
+    """Returns the threshold of a leaf, or of each of its layers."""
+    if not is_stacked:
+        return threshold([weight], percentile)
+    layers = stacked_layers.require_whole(weight)
+    of_each_layer = jax.vmap(lambda layer: threshold([layer], percentile))(layers)
+    return jnp.expand_dims(of_each_layer, tuple(range(1, weight.ndim)))
+
+
+def _is_in_use(weight: jax.Array, pruned: jax.Array, is_stacked: bool) -> jax.Array:
+    """False for a leaf, or a layer, that is all zeros though nothing of it has been pruned."""
+    has_been_set = (weight != 0) | pruned
+    if is_stacked and not meshes.varying(weight):
+        return has_been_set.any(tuple(range(1, weight.ndim)), keepdims=True)
+    return meshes.count_true(has_been_set.any()) > 0
+
+
+def _is_applied(weights: Sequence[jax.Array], pruned: _Masks) -> jax.Array:
+    """Whether some weights are pruned, and all of those are zero."""
+    any_pruned = sum(meshes.count_true(x.any()) for x in pruned.values())
+    any_left = sum(meshes.count_true((x & (weights[i] != 0)).any()) for i, x in pruned.items())
+    return jnp.logical_and(any_pruned > 0, any_left == 0)
 
 
 def apply_pruning(params: T, opt_state: Tree) -> T:
@@ -175,7 +248,8 @@ def apply_pruning(params: T, opt_state: Tree) -> T:
         A tree like `params`.
 
     Raises:
-        ValueError: If a later transformation could move the pruned weights again.
+        ValueError: If a later transformation could move the pruned weights again. Outside `jit`,
+            also if no step has been taken, and these are not the weights that `init` was given.
 
     Examples:
         >>> w = jnp.array([[1.0, 2.0]])
@@ -189,17 +263,28 @@ def apply_pruning(params: T, opt_state: Tree) -> T:
     for found in search.find(opt_state, PruneState):
         kept = paths.named(found.state.pruned)
         paths.require_owners(kept, weights)
+        steps_taken = steps.taken(found.state)
+        may_be_new = steps_taken is None or (
+            not isinstance(steps_taken, jax.core.Tracer) and steps_taken == 0
+        )
         for name, pruned in kept.items():
+            if may_be_new:
+                _require_own_mask(name, weights[name], pruned)
             weights[name] = jnp.where(pruned, 0, weights[name])
     return paths.updated(params, weights)
 
 
-def _warn_of_biases(names: list[str]) -> None:
-    suspects = [name for name in names if re.search(r"(?i)bias$|scale$|norm\w*\.weight$", name)]
-    if suspects:
-        warn(
-            f"prune takes {paths.preview(suspects)} for matrices, and would hold any zeros there "
-            "at zero for good. If the layers are stacked, pass stacked=. Otherwise pass mask=."
+def _require_own_mask(name: str, weight: jax.Array, pruned: jax.Array) -> None:
+    """Raises if a mask would zero a larger weight than one that it keeps, in the same layer."""
+    size = abs(widen(weight))
+    axes = tuple(range(1 if size.ndim > 1 else 0, size.ndim))
+    largest_pruned = jnp.where(pruned, size, 0).max(axes)
+    smallest_kept = jnp.where(pruned, jnp.inf, size).min(axes)
+    is_foreign = (largest_pruned > smallest_kept).any()
+    if not isinstance(is_foreign, jax.core.Tracer) and is_foreign:
+        raise ValueError(
+            f"The pruning mask of {name!r} was taken from other weights than these. Call tx.init "
+            "again now that they are loaded, or leave the pruning to the first step."
         )
 
 

@@ -1,6 +1,6 @@
 """The trained leaves of a tree as a list, so that rules are written over lists."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Generic, cast
 
@@ -24,7 +24,7 @@ class Leaves(Generic[T]):
 
     def __init__(self, tree: T, params: Tree = None) -> None:
         self._tree = tree
-        self._params = params
+        self.params = params
         self._all, self._structure = jax.tree.flatten(tree, is_leaf=paths.is_leaf)
         if any(map(flax_boxes.is_mutable, self._all + jax.tree.leaves(params))):
             raise TypeError(
@@ -71,7 +71,7 @@ class Leaves(Generic[T]):
 
     def selected(self, mask: masks.Mask, name: str = "mask") -> list[bool]:
         """Whether `mask` selects each leaf."""
-        tree = self._tree if self._params is None else self._params
+        tree = self._tree if self.params is None else self.params
         flags = masks.as_tree(masks.select(name, mask, tree), tree)
         return [bool(flag) for flag in self.matching(flags)]
 
@@ -89,12 +89,12 @@ class Leaves(Generic[T]):
         return [*found]
 
     def of(
-        self, other: Tree, what: str = "state", *, row_depths: tuple[int, ...] = ()
+        self, other: Tree, what: str = "state", *, row_depths: Sequence[int] | None = None
     ) -> list[jax.Array]:
         """Returns the matching leaves of a parameter-shaped tree, with their shapes checked.
 
         `what` names it in errors. With `row_depths`, that tree has one number for each row, and
-        any of those numbers of leading axes may count a leaf's rows.
+        that many of each leaf's leading axes count its rows.
         """
         flat = self._up_to(other, what)
         for i, (x, y) in enumerate(zip(self._all, flat, strict=True)):
@@ -110,10 +110,11 @@ class Leaves(Generic[T]):
                     f"{self.names[i]!r} has a gradient, but is not a floating-point "
                     "parameter that the optimizer was given."
                 )
-            if row_depths and all(shape_of(y) != shape_of(x)[:depth] for depth in row_depths):
+            if row_depths and shape_of(y) != shape_of(x)[: row_depths[i]]:
                 raise ValueError(
                     f"The gradient of {self.names[i]!r} has shape {shape_of(x)}, but its state "
-                    f"has shape {shape_of(y)}, not one number for each row."
+                    f"has shape {shape_of(y)}, not one number for each row. It may have been made "
+                    f"with another row_wise= or stacked=. {IF_CHANGED}"
                 )
             if not row_depths and shape_of(x) != shape_of(y):
                 raise misfit(self.names[i], shape_of(x), shape_of(y), what)

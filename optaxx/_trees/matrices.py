@@ -14,7 +14,6 @@ from optaxx._trees import masks, paths, stacked_layers
 from optaxx._trees.leaves import Leaves
 from optaxx._trees.masks import Mask
 from optaxx._types import Shape, Tree
-from optaxx._warnings import warn
 
 DimensionNumbers: TypeAlias = MuonDimensionNumbers | Callable[..., Tree] | Tree
 """As in optax: one, a tree of them with `None` for other leaves, or a function that gives that."""
@@ -47,19 +46,22 @@ def axes_of(
     return found
 
 
-def warn_if_no_matrix(name: str, shape: Shape) -> None:
-    """Warns if a leaf whose last two axes are taken for a matrix looks like something else."""
+def require_matrix(name: str, shape: Shape) -> None:
+    """Raises if a leaf whose last two axes are taken for a matrix looks like something else."""
     if name.endswith(("bias", "scale")):
         advice = "If it is a stack of vectors, leave it out with matrices=."
     elif len(shape) > 3 and shape[1] > shape[-2]:
         advice = "If they are an attention layer's heads, give its axes as dimension numbers."
     else:
         return
-    warn(f"Muon takes the last two axes of {name!r} for a matrix. {advice}")
+    raise ValueError(
+        f"Muon would take the last two axes of {name!r} for a matrix. {advice} If they are one, "
+        "say so with optax.contrib.MuonDimensionNumbers(-2, -1)."
+    )
 
 
-def warn_of_stacks(leaves: Leaves, stacked: Mask) -> None:
-    """Warns of the leaves that look like stacks of matrices, though `stacked` leaves them out."""
+def refuse_unnamed_stacks(leaves: Leaves, stacked: Mask) -> None:
+    """Raises if any leaves look like stacks of matrices, though `stacked` leaves them out."""
     names = []
     flags = stacked_layers.selected(leaves, stacked)
     for name, x, is_stacked in zip(leaves.names, leaves, flags, strict=True):
@@ -70,9 +72,10 @@ def warn_of_stacks(leaves: Leaves, stacked: Mask) -> None:
         if not is_a_convolution:
             names.append(name)
     if names:
-        warn(
-            f"muon gives AdamW to {paths.preview(names)}, which may hold stacks of matrices. If "
-            "they do, name them in stacked=. If not, choose Muon's leaves with matrices=."
+        raise ValueError(
+            f"muon would give AdamW to {paths.preview(names)}, which may hold stacks of "
+            "matrices. If they do, name them in stacked=. If not, choose Muon's leaves with "
+            "matrices=."
         )
 
 

@@ -25,12 +25,17 @@ def selected(leaves: Leaves, stacked: Mask) -> list[bool]:
     for name, x, flag in zip(leaves.names, leaves, flags, strict=True):
         if flag and not shape_of(x):
             raise ValueError(f"stacked selects {name!r}, which has no axis to count layers.")
-        if flag and name in _FLATTENED.get():
+        if flag and is_flattened(name):
             raise ValueError(
                 f"stacked selects {name!r}, but inside lazy the rows of all its tables are in one "
                 "block. Move the transformation that has this argument outside lazy."
             )
     return flags
+
+
+def is_flattened(name: str) -> bool:
+    """Whether `lazy` has made one block of the rows of all this leaf's tables."""
+    return name in _FLATTENED.get()
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from optaxx._dtypes import widen
 from optaxx._tables import gather_scatter
 from optaxx._tables.arithmetic import L, map_values
-from optaxx._tables.indexed_slices import by_depth, is_sparse, view_of
+from optaxx._tables.indexed_slices import Leaf, by_depth, is_sparse, view_of
 from optaxx._trees import stacked_layers
 from optaxx._trees.leaves import Leaves
 from optaxx._trees.masks import Mask
@@ -36,21 +36,48 @@ def counters(leaves: Leaves, stacked: Mask) -> list[jax.Array]:
     return found
 
 
+def row_depths(leaves: Leaves, stacked: Mask) -> list[int]:
+    """Returns for each leaf how many of its first axes name a row."""
+    if stacked is None:
+        return [1 for _ in leaves]
+    depths = []
+    for name, is_a_stack in zip(leaves.names, leaves.selected(stacked, "stacked"), strict=True):
+        depths.append(2 if is_a_stack and not stacked_layers.is_flattened(name) else 1)
+    return depths
+
+
+def require_rows_of_state(name: str, x: Leaf, depth: int, advice: str) -> None:
+    """Raises if a lookup had smaller rows than the state, whose first `depth` axes name its own."""
+    if _has_smaller_rows(x, depth):
+        raise ValueError(f"{_mismatch(name, x, depth)}, which would give wrong steps. {advice}")
+
+
 def as_rows_of_state(name: str, x: L, depth: int, advice: str) -> L:
     """Returns a leaf by the rows that its state knows, which the first `depth` axes name.
 
     A dense leaf stays as it is, and so do the columns of a table that is not a stack. If the
-    lookup had smaller rows than the state has, this warns, and ends with `advice`.
+    lookup had smaller rows than the state has, this warns of the cost, and ends with `advice`.
     """
     if not is_sparse(x):
         return x
     view = view_of(x)
+    if _has_smaller_rows(x, depth):
+        warn(f"{_mismatch(name, x, depth)}, and steps all of it. {advice}")
     is_by_column = view.axis >= depth
-    if view.depth > depth or (is_by_column and x.ndim > 2):
-        warn(
-            f"{name!r} is looked up as a stack of tables, but its state takes each part of shape "
-            f"{x.shape[depth:]} for one row, and steps all of it. {advice}"
-        )
     if is_by_column or view.axes == tuple(range(depth)):
         return x
     return cast(L, by_depth(map_values(widen, x), depth))
+
+
+def _has_smaller_rows(x: Leaf, depth: int) -> bool:
+    if not is_sparse(x):
+        return False
+    view = view_of(x)
+    return view.depth > depth or (view.axis >= depth and x.ndim > 2)
+
+
+def _mismatch(name: str, x: Leaf, depth: int) -> str:
+    return (
+        f"{name!r} is looked up as a stack of tables, but its state takes each part of shape "
+        f"{x.shape[depth:]} for one row"
+    )

@@ -12,7 +12,8 @@ import optax
 
 from optaxx._control.plateau import Plateau, scale_on_plateau
 from optaxx._control.stopping import EarlyStopping
-from optaxx._state.wrapping import as_transformation
+from optaxx._state.wrapping import as_inner
+from optaxx._storage.rounded_updates import followed_by
 from optaxx._structure.pruning import prune
 from optaxx._trees import masks, paths
 from optaxx._trees.masks import Mask
@@ -80,7 +81,8 @@ class Control:
         self, optimizer: optax.GradientTransformation
     ) -> optax.GradientTransformationExtraArgs:
         """Returns the optimizer with the plateau and any pruning. A loss scale goes outside."""
-        tx = optax.chain(as_transformation("optimizer", optimizer), self.plateau)
+        plateau = as_inner("plateau", self.plateau)
+        tx = followed_by(as_inner("optimizer", optimizer), plateau, "scale_on_plateau")
         return prune(tx, self._percentile, mask=self._mask) if self._percentile > 0 else tx
 
 
@@ -109,7 +111,7 @@ def control_from_args(args: Args) -> Control:
       unless you report with `may_shrink=False`.
     - The BLEU flags work as in the original's earlier commits.
     - Weights to prune are also found by Flax's and Equinox's names, or by any substring. Their
-      masks are saved in the state.
+      masks are saved in the state, and a tensor that is all zeros is spared.
     - `--local-num-gpus` picks local devices of any kind, and 0 means one.
 
     Args:

@@ -35,7 +35,6 @@ from optaxx._structure.lookahead import lookahead
 from optaxx._trees import masks, paths
 from optaxx._trees.masks import Mask
 from optaxx._types import Scalar, T, Tree
-from optaxx._warnings import warn
 from optaxx.recipes._deberta_schedules import multiplier
 
 OPT_TYPES = ("adam", "admax", "adamax")
@@ -77,7 +76,7 @@ def deberta(
     - It skips an overflowing batch. To retry it, loop while `metrics(state)["skipped"]`.
     - It uses the current loss scale even for a loss of 0, and that scale stops at 2^126.
     - It also exempts leaves named `scale`, and Equinox's norm layers, from decay.
-    - It warns where `lr_schedule_ends` has no effect, and takes `adamax` for `admax`.
+    - It raises where `lr_schedule_ends` would have no effect, and takes `adamax` for `admax`.
     - It leaves casting the model to float16 to you.
 
     Accumulate with `accumulation_steps`, not with `optax.MultiSteps` around the recipe.
@@ -190,7 +189,10 @@ def _saved_as_multisteps(tx: Transformation) -> Transformation:
         updates: Tree, state: Tree, params: Tree = None, **extra: object
     ) -> tuple[Tree, Tree]:
         if extra.pop("weight", None) is not None:
-            warn("DeBERTa's microbatches count equally, so weight is ignored.")
+            raise ValueError(
+                "DeBERTa's microbatches count equally, so it takes no weight. Leave that out, or "
+                "use optaxx.accumulate in a chain of your own."
+            )
         out, new = inner.update(
             updates, swap(optax.MultiStepsState, opened, state), params, **extra
         )
@@ -203,7 +205,9 @@ def _loss_scale(
     inner: Optimizer, first: Scalar, interval: int
 ) -> optax.GradientTransformationExtraArgs:
     """Returns the original scaler. It has no ceiling, and does not count its first step."""
-    tx = dynamic_loss_scale(inner, growth_interval=min(interval, 2**31 - 1), max_scale=2.0**126)
+    tx = dynamic_loss_scale(
+        inner, growth_interval=min(interval, 2**31 - 1), min_scale=1.0, max_scale=2.0**126
+    )
     scaler = as_inner("scaler", tx)
 
     def init(params: Tree) -> LossScaleState:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from optaxx._arguments import check_choice
 from optaxx._rules.schedules import DECAYS
 from optaxx._types import Schedule
-from optaxx._warnings import warn
 
 NAMES = (
     "warmup_linear",
@@ -26,8 +25,10 @@ def multiplier(name: str, total: int, proportion: float, ends: float) -> Schedul
     if total <= 0:
         return lambda count: 1.0
     if ends and name in ("warmup_cosine", "warmup_constant"):
-        warn(f"As in DeBERTa, {name} ignores lr_schedule_ends.")
-        ends = 0.0
+        raise ValueError(
+            f"lr_schedule_ends={ends} would have no effect, since DeBERTa's {name} ignores it. "
+            "Leave it out, or choose another lr_schedule, such as warmup_linear_cosine."
+        )
     w = proportion / total if proportion >= 1 else proportion
     if not (0 <= w < 1 or w == -1):
         raise ValueError(

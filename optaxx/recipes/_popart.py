@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict, Unpack
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -15,9 +16,10 @@ from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.momentum import scale_by_momentum
 from optaxx._rules.stateless import scale
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
+from optaxx._state import forgotten_calls
 from optaxx._state.classes import StaticScaleState
-from optaxx._state.wrapping import Transformation
-from optaxx._types import Scalar
+from optaxx._state.wrapping import Transformation, as_inner, transformation
+from optaxx._types import Scalar, Tree
 
 _MODES = ("SGD", "Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias")
 _COMMON = ("lr", "weight_decay", "loss_scaling")
@@ -123,10 +125,19 @@ def _static_loss_scale(loss_scaling: Scalar) -> optax.GradientTransformationExtr
     """Unscales, and keeps the scale where `scale_loss` finds it."""
     if is_zero(loss_scaling - 1):
         return scale(1.0)
-    return optax.GradientTransformationExtraArgs(
-        lambda params: StaticScaleState(jnp.array(loss_scaling, jnp.float32)),
-        scale(1 / loss_scaling).update,
-    )
+    unscale = as_inner("unscale", scale(1 / loss_scaling))
+    fixed = None if isinstance(loss_scaling, jax.Array) else loss_scaling
+
+    def init(params: Tree) -> StaticScaleState:
+        return StaticScaleState(jnp.array(loss_scaling, jnp.float32))
+
+    def update(
+        updates: Tree, state: StaticScaleState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, StaticScaleState]:
+        forgotten_calls.require_scaled(updates, params, state.loss_scale, fixed)
+        return unscale.update(updates, optax.EmptyState(), params)[0], state
+
+    return transformation(init, update)
 
 
 def _any_case(name: str, value: object, choices: tuple[str, ...]) -> str:

@@ -161,8 +161,8 @@ def test_a_whole_sparse_train_step_has_neither(tx, dtype, compute):
 
     def step(params, state, ids):
         params, state = ox.catch_up(params, state, {"embedding": ids})
-        _, grads = ox.sparse_value_and_grad(loss, "embedding")(params, ids)
-        return h.stepper(tx)(params, state, grads)
+        scaled = ox.sparse_value_and_grad(lambda p: ox.scale_loss(loss(p, ids), state), "embedding")
+        return h.stepper(tx)(params, state, scaled(params)[1])
 
     params = {"embedding": jax.ShapeDtypeStruct((ROWS, WIDTH), dtype)}
     program = h.compiled(step, params, jax.eval_shape(tx.init, params), jnp.arange(4096))
@@ -223,8 +223,9 @@ def test_pruning_needs_a_hundredth_of_the_weights(shapes):
     assert h.temporaries(program) <= 0.01 * 4 * sum(map(math.prod, shapes))
 
 
-def test_a_pruning_schedule_keeps_the_step_small():
-    tx = ox.prune(ADAMW, optax.linear_schedule(0, 50, 1000))
+@pytest.mark.parametrize("percentile", [50, optax.linear_schedule(0, 50, 1000)])
+def test_pruning_keeps_the_step_small(percentile):
+    tx = ox.prune(ADAMW, percentile)
     assert share(tx, TREES["matrices"], jnp.float32) < 0.05
 
 

@@ -100,3 +100,12 @@ def test_the_flags_and_their_defaults():
     assert (control.eval_bleu, control.loss_beam, len(control.devices)) == (False, 3, 1)
     with pytest.raises(ValueError, match="--local-num-gpus is 99, but JAX has only"):
         ox.flags.control_from_args({"local_num_gpus": 99})
+
+
+def test_a_time_limit_must_be_told_the_time():
+    stopping = ox.EarlyStopping(max_hours=1.0)
+    for update in stopping.update, jax.jit(stopping.update):
+        with pytest.raises(ValueError, match=r"hours=clock\(\)"):
+            update(stopping.init(), loss=1.0)
+    told = stopping.update(stopping.init(), hours=2.0)
+    assert stopping.update(told, loss=1.0).reason == ox.StopReason.TIME

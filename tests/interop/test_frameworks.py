@@ -116,11 +116,12 @@ PAIRS = [
 @pytest.mark.parametrize(("side", "rule", "tx", "options"), PAIRS)
 def test_both_go_on_alike(side, rule, tx, options, direction):
     grads = h.gradients(2 * HALF)
+    ours = list(map(h.every_row, grads)) if hasattr(tx.init(h.tree()), "inner_state") else grads
 
     def current(other):
         return {k: jnp.array(theirs(k, w.detach().numpy())) for k, w in other.weights.items()}
 
-    params, state = h.run(tx, h.tree(), grads[:HALF]) if direction == "export" else (h.tree(), None)
+    params, state = h.run(tx, h.tree(), ours[:HALF]) if direction == "export" else (h.tree(), None)
     other = side(rule, params, named="Adam" in rule)
     options = {**options, "names": other.names, "transpose": TRANSPOSE}
     if direction == "export":
@@ -135,7 +136,7 @@ def test_both_go_on_alike(side, rule, tx, options, direction):
         state = import_state(saved, tx.init(params), params, side.convention, step=step, **options)
     for count in range(HALF, 2 * HALF):
         other.step(count, grads[count])
-    h.assert_close(h.run(tx, params, grads[HALF:], state)[0], current(other), 0, 1e-5)
+    h.assert_close(h.run(tx, params, ours[HALF:], state)[0], current(other), 0, 1e-5)
 
 
 @pytest.mark.parametrize("package", ["torch", "paddle"])

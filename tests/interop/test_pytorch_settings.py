@@ -145,8 +145,8 @@ def test_a_scaler_that_cannot_work_is_refused(bad):
 
 
 def test_an_overflow_never_raises_an_imported_scale():
-    state = with_parts(scaler=torch.amp.GradScaler("cpu", 0.25).state_dict())
-    assert h.run(SCALED, W, [{"w": W["w"] * jnp.inf}], state)[1].loss_scale == 0.25
+    state = with_parts(scaler=torch.amp.GradScaler("cpu", 2.0**-20).state_dict())
+    assert h.run(SCALED, W, [{"w": W["w"] * jnp.inf}], state)[1].loss_scale == 2.0**-20
 
 
 def test_steps_with_no_moments_are_reported():

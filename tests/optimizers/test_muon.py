@@ -162,9 +162,9 @@ def test_bad_input(make, message):
 
 
 def test_stacked_heads_and_biases_are_not_taken_for_matrices_in_silence():
-    with pytest.warns(UserWarning, match="'bias'.*matrices="):
+    with pytest.raises(ValueError, match=r"'bias'.*matrices="):
         jax.eval_shape(ox.muon(0.1).init, {"bias": jnp.ones((2, 32))})
-    with pytest.warns(UserWarning, match="'query'.*attention"):
+    with pytest.raises(ValueError, match=r"'query'.*attention"):
         jax.eval_shape(ox.muon(0.1, stacked=True).init, {"query": jnp.ones((2, 32, 4, 8))})
 
 
@@ -219,13 +219,12 @@ def test_a_groups_lr_scale_reaches_the_rate_of_adam_too(make):
     h.assert_close(updates["fast"], 10 * updates["slow"])
 
 
-def test_a_stack_that_falls_to_adam_gets_a_warning_at_the_users_line():
+def test_a_stack_that_falls_to_adam_is_refused():
     shapes = {"layers": (4, 16, 16), "experts": (8, 16, 16), "conv": (3, 3, 16, 16)}
     params = h.tree(0, shapes=shapes)
     tx = ox.skip_nonfinite(optax.chain(ox.muon(0.02, stacked="^layers")))
-    with pytest.warns(UserWarning, match="gives AdamW to 'experts', which") as said:
+    with pytest.raises(ValueError, match="give AdamW to 'experts', which"):
         jax.eval_shape(tx.init, params)
-    assert {warning.filename for warning in said} == {__file__}
     assert ox.muon(0.02, matrices="^layers", stacked="^layers").init(params)
 
 

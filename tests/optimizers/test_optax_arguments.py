@@ -74,7 +74,7 @@ def test_a_moments_own_dtype():
     ],
 )
 def test_two_values_for_one_setting_are_reported(make, both, ignored):
-    with pytest.warns(UserWarning, match=f"so {ignored} is ignored"):
+    with pytest.raises(ValueError, match=f"{ignored}=.* the same setting"):
         make(ox.sgd(0.1), **both)
 
 

@@ -13,7 +13,7 @@ def test_master_weights_keep_small_steps():
     end, state = h.run(tx, w, [w] * 1000)
     assert end.tolist() == [jnp.bfloat16(0.9)] * 2
     h.assert_close(state.master, 0.9, 1e-4)
-    assert h.run(ox.adam(1e-4), w, [w] * 1000)[0].tolist() == [1, 1]
+    assert h.run(optax.adam(1e-4), w, [w] * 1000)[0].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

@@ -7,6 +7,7 @@ import pytest
 
 import optaxx as ox
 from tests import helpers as h
+from tests.table import taking_dense
 
 
 def drops_keywords(tx):
@@ -41,7 +42,7 @@ INNERS = {
 
 @pytest.mark.parametrize("name", INNERS)
 def test_overflows_leave_no_trace(name):
-    tx = ox.dynamic_loss_scale(INNERS[name], init_scale=1.0)
+    tx = ox.dynamic_loss_scale(INNERS[name], init_scale=1.0, min_scale=1.0)
     params, good = h.tree(0, jnp.float16), h.gradients(4, jnp.float16)
     bad = [{**good[0], "bias": good[0]["bias"] * x} for x in (jnp.inf, jnp.nan)] * 60
     clean, clean_state = h.run(tx, params, good)
@@ -63,7 +64,9 @@ def test_agrees_with_apply_if_finite():
 
 
 def test_the_scale_grows_backs_off_and_shows_when_it_is_stuck():
-    tx = ox.dynamic_loss_scale(ox.sgd(1.0), init_scale=2, growth_interval=2, max_scale=6)
+    tx = ox.dynamic_loss_scale(
+        ox.sgd(1.0), init_scale=2, growth_interval=2, min_scale=1, max_scale=6
+    )
     grads = [1.0] * 6 + [np.inf] * 5 + [1.0]
     seen = [ox.metrics(state) for _, state in h.history(tx, jnp.zeros(()), grads)]
     assert [m["loss_scale"] for m in seen] == [2, 4, 4, 6, 6, 6, 3, 1.5, 1, 1, 1, 1]
@@ -126,7 +129,9 @@ def square(w):
     return (w**2).sum()
 
 
-@pytest.mark.parametrize("wrap", [ox.skip_nonfinite, ox.lazy, ox.master_weights])
+@pytest.mark.parametrize(
+    "wrap", [ox.skip_nonfinite, lambda tx: taking_dense(ox.lazy(tx)), ox.master_weights]
+)
 @pytest.mark.parametrize("name", ["lbfgs", "sam", "noise"])
 def test_stock_optimizers_with_callbacks_or_keys(wrap, name):
     w = jnp.array([1.0, 2.0])
@@ -172,3 +177,20 @@ def test_state_that_starts_as_an_integer_is_not_truncated():
     rule = optax.GradientTransformation(lambda w: 0, lambda g, s, w=None: (g, s + 0.1 * g.sum()))
     tx, w = ox.skip_nonfinite(rule), jnp.ones(1)
     h.assert_close(tx.update(w, tx.init(w), w)[1].inner_state, 0.1)
+
+
+def test_a_summed_float16_loss_trains_with_a_scale_below_one():
+    tx = ox.dynamic_loss_scale(ox.adam(0.01))
+
+    def step(carry, _):
+        w, state = carry
+
+        def loss(w):
+            out = w.astype("float16") * jnp.ones((40_000, 1), "float16")
+            return ox.scale_loss(jnp.sum(out.astype("float32") ** 2), state)
+
+        return h.stepper(tx)(w, state, jax.grad(loss)(w[None])[0]), state.loss_scale
+
+    (w, _), scales = jax.lax.scan(step, (jnp.ones(1), tx.init(jnp.ones(1))), length=300)
+    assert abs(w[0]) < 0.01
+    assert scales.min() < 1

@@ -1,4 +1,4 @@
-import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -81,15 +81,15 @@ TRIVIAL = {"learning_rate": 1, "adam_beta1": 0, "adam_beta2": 0, "epsilon": 0}
 @pytest.mark.parametrize("case", RECORDING["schedules"], ids=lambda case: case["name"])
 def test_schedules_follow_the_original_and_then_hold(case, x64):
     total, values = case["total"], case["values"]
-    ignored = case["ends"] and case["name"] in ("warmup_cosine", "warmup_constant")
-    with pytest.warns(match="ignores lr_schedule_ends") if ignored else contextlib.nullcontext():
-        tx = deberta(
-            total,
-            lr_schedule=case["name"],
-            warmup_proportion=case["warmup"],
-            lr_schedule_ends=case["ends"],
-            **TRIVIAL,
-        )
+    make = functools.partial(
+        deberta, total, lr_schedule=case["name"], warmup_proportion=case["warmup"], **TRIVIAL
+    )
+    if case["ends"] and case["name"] in ("warmup_cosine", "warmup_constant"):
+        with pytest.raises(ValueError, match="would have no effect"):
+            make(lr_schedule_ends=case["ends"])
+        tx = make()
+    else:
+        tx = make(lr_schedule_ends=case["ends"])
     expected = values[:total] + [values[total - 1]] * 2
     h.assert_close(rates(tx, [*range(total + 1), 10**9]), np.array(expected), 0, 1e-12)
 

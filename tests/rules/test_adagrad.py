@@ -7,6 +7,7 @@ import pytest
 
 import optaxx as ox
 from tests import helpers as h
+from tests.table import taking_dense
 
 THEIRS = {"initial_accumulator_value": 0.0, "eps": 0.1, "eps_placement": "denominator"}
 
@@ -92,7 +93,8 @@ def bag_run(tx, rows, batches, weights=None, *, sparse, dtype=jnp.float32):
             return jnp.sin(ox.embedding_bag(table, ids, weights).astype(float)).sum() * factor
 
         grad = ox.sparse_value_and_grad(loss, True) if sparse else jax.value_and_grad(loss)
-        return h.stepper(tx)(table, state, grad(table)[1])
+        table, state = ox.catch_up(table, state, grad(table)[1])
+        return h.stepper(taking_dense(tx))(table, state, grad(table)[1])
 
     carry = (table := h.tree(0, dtype, {"t": rows})["t"]), tx.init(table)
     step = jax.jit(step)

@@ -104,10 +104,10 @@ def test_the_trust_ratio_is_capped_masked_and_reported():
     assert ox.trust_ratios(state) == {"a": 4, "zero": 1}
 
 
-def test_a_leaf_outside_the_clip_mask_is_neither_clipped_nor_counted():
-    tx, grads = ox.clip_by_global_norm(1.0, mask="a"), {"a": 4.0, "b": 100.0}
+def test_a_leaf_outside_the_clip_mask_is_not_clipped_and_counts_only_in_the_logged_norm():
+    tx, grads = ox.clip_by_global_norm(1.0, mask="a"), {"a": 4.0, "b": 3.0}
     updates, state = tx.update(grads, tx.init(grads))
-    assert (updates, ox.metrics(state)) == ({"a": 1, "b": 100}, {"grad_norm": 4})
+    assert (updates, ox.metrics(state)) == ({"a": 1, "b": 3}, {"grad_norm": 5})
 
 
 @pytest.mark.parametrize(

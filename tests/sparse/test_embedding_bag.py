@@ -7,7 +7,7 @@ import optaxx as ox
 from tests import helpers as h
 
 TABLE = h.tree()["table"]
-IDS = np.array([[1, 5, 1], [0, -1, 99], [-1, -1, 16], [15, 2, 3]])
+IDS = np.array([[1, 5, 1], [0, -1, -99], [-1, -1, -16], [15, 2, 3]])
 REAL = (IDS >= 0) & (len(TABLE) > IDS)
 WEIGHTS = np.random.default_rng(0).normal(size=IDS.shape).astype(np.float32)
 
@@ -76,7 +76,7 @@ def test_equals_the_plain_form_with_its_gradients(name):
 
 
 def test_padding_touches_no_row_and_hides_nans():
-    table, ids = TABLE.at[0].set(jnp.nan).at[-1].set(jnp.nan), jnp.array([[3, -1, 16]])
+    table, ids = TABLE.at[0].set(jnp.nan).at[-1].set(jnp.nan), jnp.array([[3, -1, -16]])
     weights = jnp.array([[1.0, jnp.nan, jnp.inf]])
     value, grad = ox.sparse_value_and_grad(lambda t: ox.embedding_bag(t, ids, weights).sum(), True)(
         table
@@ -141,3 +141,28 @@ def test_a_half_precision_tables_gradient_is_summed_in_float32(dtype, shape):
     sparse = jax.jit(ox.sparse_value_and_grad(loss, True))(table)[1]
     for grad in (jax.jit(jax.grad(loss))(table), h.densify(sparse)):
         assert (grad.dtype, grad[:2, 0].tolist()) == (dtype, [4096, 0])
+
+
+@pytest.mark.parametrize("ids", [np.array([[1, 2**40]]), jnp.array([[1, 16]]), [[1, 16]]], ids=repr)
+def test_a_known_id_past_the_table_raises(ids):
+    for bag in (
+        ox.embedding_bag,
+        lambda table, ids: jax.jit(lambda t: ox.embedding_bag(t, ids))(table),
+    ):
+        with pytest.raises(ValueError, match="only 16 rows"):
+            bag(TABLE, ids)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize(
+    ("ids", "lengths"),
+    [([[1, 16], [2, -1], [-1, -1]], None), ([1, 16, 2, -1, 99], [2, 2, 0])],
+)
+def test_a_traced_id_past_the_table_makes_only_its_own_bag_nan(ids, lengths, mode):
+    bag = jax.jit(lambda ids, lengths: ox.embedding_bag(TABLE, ids, lengths=lengths, mode=mode))
+    got = bag(np.array(ids), lengths and np.array(lengths))
+    np.testing.assert_array_equal(got, [np.full(4, np.nan), TABLE[2], np.zeros(4)])
+
+
+def test_the_ids_after_the_last_bag_may_be_anything():
+    h.assert_close(ox.embedding_bag(TABLE, np.array([2, 99]), lengths=[1]), TABLE[2:3])

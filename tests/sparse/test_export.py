@@ -12,7 +12,7 @@ from tests import helpers as h
 
 pytestmark = pytest.mark.jaxprs
 TABLE = h.tree()["table"]
-IDS = jnp.array([[1, 5, 1], [0, -1, 15], [-1, -1, 99], [7, 7, 2]])
+IDS = jnp.array([[1, 5, 1], [0, -1, 15], [-1, -1, -99], [7, 7, 2]])
 
 
 def exported(fn, args, shapes):

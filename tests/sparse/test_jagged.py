@@ -72,7 +72,7 @@ def test_narrow_lengths_are_summed_wide():
 
 
 def test_padding_inside_a_bag_is_not_counted():
-    got = ox.embedding_bag(TABLE, np.array([3, -1, 99, -1]), mode="mean", lengths=[3, 1])
+    got = ox.embedding_bag(TABLE, np.array([3, -1, -99, -1]), mode="mean", lengths=[3, 1])
     h.assert_close(got, np.stack([TABLE[3], np.zeros(4)]))
 
 
@@ -124,7 +124,7 @@ def test_bad_lengths(ids, lengths, message):
 
 def test_offsets_in_the_place_of_weights_are_named():
     ids = np.array([1, 2, 3])
-    with pytest.warns(UserWarning, match="pass lengths="):
+    with pytest.raises(ValueError, match="pass lengths="):
         ox.embedding_bag(TABLE, ids, np.array([0, 1, 2]))
     with pytest.raises(ValueError, match="pass lengths="):
         ox.embedding_bag(TABLE, ids, np.array([0, 2]))

@@ -75,7 +75,7 @@ def test_a_trust_ratio_is_that_of_the_touched_rows():
         (optax.MultiSteps(ox.adam(), 2), "Inside lazy, MultiSteps"),
         (optax.apply_every(2), "Inside lazy, ApplyEvery"),
         (optax.flatten(optax.adam(0.1)), "cannot slice"),
-        (ox.deferred_momentum(0.1), "cannot slice"),
+        (ox.deferred_momentum(0.1), "leave lazy out"),
         (optax.adafactor(0.1), "cannot slice"),
         (optax.clip_by_block_rms(1.0), "mean over a table's rows"),
         (optax.scale_by_param_block_rms(), "mean over a table's rows"),

@@ -128,14 +128,16 @@ def test_the_tables_may_be_on_the_second_axis(look_up):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("over_tables", [jax.vmap, scanned])
 def test_embedding_bag_on_each_table(over_tables):
-    bags = over_tables(lambda t, i: ox.embedding_bag(t, i.reshape(2, -1), mode="mean"))
+    bags = over_tables(
+        lambda t, i: ox.embedding_bag(t, i.reshape(2, -1).clip(max=ROWS - 1), mode="mean")
+    )
     check_gradient(bags, (TABLES, ROWS, WIDTH))
 
 
 @pytest.mark.parametrize("lengths", [None, np.array([[1, 0, 4], [2, 2, 2], [0, 0, 1]], np.int32)])
 @pytest.mark.parametrize("ids_axis", [0, 1, None])
 def test_vmap_of_embedding_bag_over_tables_equals_a_loop(ids_axis, lengths):
-    stack, weights = h.tree(shapes={"stack": (TABLES, 4, WIDTH), "weights": (IDS,)}).values()
+    stack, weights = h.tree(shapes={"stack": (TABLES, ROWS, WIDTH), "weights": (IDS,)}).values()
     ids = BATCH[[0, 0, 0]] - 1 if ids_axis is None else BATCH - np.eye(TABLES, IDS, dtype=int)
 
     def pooled(table, ids, weights, lengths):

@@ -1,6 +1,7 @@
 """A step on a stack of tables gives what it gives on the flat table."""
 
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -32,12 +33,14 @@ def flat(table, ids):
 
 def train(tx, params, look_up):
     """Returns the weights, their average if there is one, and the last update of the table."""
-    grad = ox.sparse_value_and_grad(loss, "table")
+    grad = ox.sparse_value_and_grad(
+        lambda p, s, ids: ox.scale_loss(loss(p, look_up, ids), s), "table"
+    )
 
     @jax.jit
     def step(params, state, ids):
-        params, state = ox.catch_up(params, state, grad(params, look_up, ids)[1])
-        updates, state = tx.update(grad(params, look_up, ids)[1], state, params)
+        params, state = ox.catch_up(params, state, grad(params, state, ids)[1])
+        updates, state = tx.update(grad(params, state, ids)[1], state, params)
         return optax.apply_updates(params, updates), state, updates["table"]
 
     state = tx.init(params)
@@ -122,8 +125,6 @@ def as_whole_tables(grad):
 @pytest.mark.parametrize(
     ("tx", "advice"),
     [
-        (ROW_WISE(), "Adagrad's stacked="),
-        (ox.lazy(ROW_WISE(weight_decay=0.1)), "Adagrad's stacked="),
         (ox.deferred_adam(0.1), "optimizer's stacked="),
         (ox.average_weights(ox.sgd(0.1), 0.9), "stacked= of average_weights"),
     ],
@@ -131,8 +132,9 @@ def as_whole_tables(grad):
 def test_without_stacked_the_state_stays_as_it_is_and_a_warning_names_the_argument(tx, advice):
     stack = h.tree()["table"].reshape(STACK)
     grads = [ox.IndexedSlices((EACH, ids), stack[EACH, ids], STACK, (0, 1)) for ids in IDS]
-    with pytest.warns(UserWarning, match=f"stack of tables.*{advice}"):
+    with pytest.warns(UserWarning, match=f"stack of tables.*{advice}") as said:
         ours = h.run(tx, stack, grads)
+    assert {Path(warning.filename).name for warning in said} == {"helpers.py"}  # The user's line.
     h.assert_close(ours, h.run(tx, stack, list(map(as_whole_tables, grads))))
     assert (2, 8) not in [x.shape for x in jax.tree.leaves(ours[1])]
 
@@ -140,20 +142,37 @@ def test_without_stacked_the_state_stays_as_it_is_and_a_warning_names_the_argume
 def test_row_wise_adagrad_does_not_take_a_table_for_a_row():
     stack = jnp.zeros((4, 1000, 64))
     grad = ox.sparse_value_and_grad(lambda t: t[:, jnp.array([5])].sum(), True)(stack)[1]
-    with pytest.warns(UserWarning, match="stacked="):
-        h.run(ox.adagrad(0.1, 0.0, row_wise=True), stack, [grad])
+    for tx in ROW_WISE(), ox.lazy(ROW_WISE(weight_decay=0.1)):
+        with pytest.raises(ValueError, match="Adagrad's stacked="):
+            h.run(tx, stack, [grad])
 
     for g in (grad, grad.to_dense()):
         after, _ = h.run(ox.adagrad(0.1, 0.0, row_wise=True, stacked=True), stack, [g])
         h.assert_close(after, stack.at[:, 5].set(-0.1))
 
 
-def test_int8_scales_that_several_rows_share_get_a_warning():
+def test_int8_scales_that_several_rows_share_are_refused_inside_lazy():
     stack, tx = jnp.ones((2, 2048, 2)), ox.lazy(ox.adam(state_dtype=jnp.int8))
     grad = ox.IndexedSlices(([1], [7]), jnp.ones((1, 2)), stack.shape, (0, 1))
-    with pytest.warns(UserWarning, match="too short.*bfloat16 state"):
-        after, _ = h.run(tx, stack, [grad])
-    assert np.argwhere(after != 1).tolist() == [[1, 7, 0], [1, 7, 1]]
+    with pytest.raises(ValueError, match=r"too short.*bfloat16 state"):
+        h.run(tx, stack, [grad])
+
+
+@pytest.mark.parametrize("made_with", [{"row_wise": False}, {"stacked": None}, {"stacked": True}])
+def test_row_wise_adagrad_refuses_the_state_of_other_arguments(made_with):
+    params = {"grid": jnp.ones(STACK), "table": jnp.ones((8, 4))}
+    state = ROW_WISE(**{"stacked": "grid"} | made_with).init(params)
+    with pytest.raises(ValueError, match="not one number for each row"):
+        ROW_WISE(stacked="grid").update(params, state, params)
+
+
+@pytest.mark.parametrize("rows", [(0, 1), [EACH, EACH], np.array([0, 1])], ids=str)
+def test_reset_rows_wipes_whole_tables_only_if_the_dots_say_so(rows):
+    params, tx = {"grid": jnp.ones(STACK)}, ROW_WISE(stacked="grid")
+    reset = functools.partial(ox.reset_rows, tx, params, tx.init(params), values={"grid": 0.0})
+    with pytest.raises(ValueError, match="three dots"):
+        reset({"grid": rows})
+    assert reset({"grid": (1, ...)})[0]["grid"].any((1, 2)).tolist() == [True, False]
 
 
 def test_a_clip_and_a_rate_for_each_table_keep_the_gradient_sparse():
@@ -222,7 +241,7 @@ def test_reset_rows_says_when_it_cannot_reset_one_row_of_a_stack():
     reset = functools.partial(ox.reset_rows, tx, params, tx.init(params), values={"grid": 0.0})
     with pytest.raises(ValueError, match=r"several rows of the stack.*stacked="):
         reset({"grid": (EACH, IDS[0], ...)})
-    with pytest.warns(UserWarning, match="three dots"):
+    with pytest.raises(ValueError, match="three dots"):
         reset({"grid": (IDS[0, 0], IDS[0, 1])})
     with pytest.raises(ValueError, match="4 indices"):
         reset({"grid": (0, 0, 0, 0, ...)})

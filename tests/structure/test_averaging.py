@@ -31,9 +31,10 @@ def exact(start, steps, decay):
 def test_equals_the_plain_average(decay, form):
     grads = h.sparse_gradients(9, axis=int(form == "columns"))
     grads = [h.densify(g) if form == "mixed" and i % 4 == 2 else g for i, g in enumerate(grads)]
-    steps = h.history(ox.average_weights(LAZY, decay), h.tree(), grads)
+    inner = ox.adagrad(0.1) if form == "mixed" else LAZY
+    steps = h.history(ox.average_weights(inner, decay), h.tree(), grads)
     h.assert_close(ox.averaged_weights(*steps[-1]), exact(h.tree(), [w for w, _ in steps], decay))
-    h.assert_close(steps[-1][0], h.run(LAZY, h.tree(), grads)[0])
+    h.assert_close(steps[-1][0], h.run(inner, h.tree(), grads)[0])
 
 
 def average(tx):

@@ -34,7 +34,9 @@ def test_each_leaf_trains_as_it_would_alone(make):
             wide = optax.tree.cast((named(model.params)[name], own), float)
             h.assert_close(named(end)[name], h.run(optimizer, *wide)[0])
     assert not jax.tree.leaves(state.inner_states["group0"])
-    h.assert_close(ox.metrics(state)["learning_rate"], rate(2))
+    rates = {key: x for key, x in ox.metrics(state).items() if "learning_rate" in key}
+    expected = {"defaults": rate(2), "group1": rate(2), "group2": 0.1 * rate(2)}
+    h.assert_close(rates, {f"learning_rate/{label}": x for label, x in expected.items()})
 
 
 def test_with_stock_optax_inside_an_nnx_optimizer():

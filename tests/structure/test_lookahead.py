@@ -22,7 +22,9 @@ def test_agrees_with_optax_and_starts_from_weights_loaded_after_init():
 
 
 def test_inside_accumulation_master_weights_and_a_loss_scale():
-    tx = ox.dynamic_loss_scale(ox.master_weights(optax.MultiSteps(OURS, 2)), init_scale=1)
+    tx = ox.dynamic_loss_scale(
+        ox.master_weights(optax.MultiSteps(OURS, 2)), init_scale=1, min_scale=1
+    )
     params, grads = h.tree(0, jnp.float16), h.gradients(7)
     calls = [g for g in grads for _ in range(2)]
     calls.insert(5, optax.tree.scale(jnp.nan, grads[0]))

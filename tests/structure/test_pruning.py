@@ -1,3 +1,4 @@
+import chex
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -25,7 +26,11 @@ def from_flags(percentile, kind):
 def test_recorded_masks(case, x64):
     params = h.arrays(case["params"], "float64")
     state = from_flags(case["pruning_percentile"], case["parameters_to_prune"]).init(params)
-    assert {k: x.tolist() for k, x in named(state.pruned).items()} == case["pruned"]
+    # The original would hold a tensor of zeros at zero.
+    expected = {
+        k: (np.array(x) & np.any(case["params"][k])).tolist() for k, x in case["pruned"].items()
+    }
+    assert {k: x.tolist() for k, x in named(state.pruned).items()} == expected
     h.assert_close(ox.apply_pruning(params, state), h.arrays(case["params_after"], "float64"), 0, 0)
 
 
@@ -69,15 +74,62 @@ def test_pruned_weights_stay_exactly_zero(outer, inner, gradual):
     h.assert_close(np.array(sparsity), np.array(expected) / 100, atol=1 / 96)
 
 
-def test_a_lazy_table_stays_sparse_and_pruned_in_either_order():
-    ends = []
-    for tx in (ox.prune(ox.lazy(ox.adam(0.1)), 50), ox.lazy(ox.prune(ox.adam(0.1), 50))):
-        state, grads = tx.init(h.tree()), h.sparse_gradients(3)
-        start = ox.apply_pruning(h.tree(), state)
-        assert h.is_sparse(tx.update(grads[0], state, start)[0]["table"])
-        ends.append(h.run(tx, start, grads, state)[0])
-        np.testing.assert_array_equal(ends[-1]["table"] == 0, start["table"] == 0)
-    h.assert_close(*ends)
+def test_a_lazy_table_stays_sparse_and_pruned():
+    tx = ox.prune(ox.lazy(ox.adam(0.1)), 50)
+    state, grads = tx.init(h.tree()), h.sparse_gradients(3)
+    start = ox.apply_pruning(h.tree(), state)
+    assert h.is_sparse(tx.update(grads[0], state, start)[0]["table"])
+    end, _ = h.run(tx, start, grads, state)
+    np.testing.assert_array_equal(end["table"] == 0, start["table"] == 0)
+
+
+@pytest.mark.parametrize(
+    "at_init", [h.tree(9), optax.tree.zeros_like(h.tree())], ids=["random", "zeros"]
+)
+@pytest.mark.parametrize(
+    ("tx", "grads"),
+    [
+        (ox.prune(ox.adam(0.1), 50), h.gradients(2)),
+        (ox.prune(optax.sgd(0.1), 50, per_tensor=True), h.gradients(2)),
+        (ox.prune(ox.adam(0.1), lambda step: 50 + step, period=1), h.gradients(2)),
+        (ox.skip_nonfinite(ox.prune(ox.lazy(ox.adam(0.1)), 50)), h.sparse_gradients(2)),
+    ],
+)
+@pytest.mark.in_turn("at_init")
+def test_weights_that_are_loaded_after_init_get_their_own_mask(tx, grads, at_init):
+    chex.assert_trees_all_equal(
+        h.run(tx, h.tree(), grads, tx.init(at_init)), h.run(tx, h.tree(), grads)
+    )
+
+
+def test_apply_pruning_refuses_the_mask_of_other_weights():
+    with pytest.raises(ValueError, match=r"'kernel' was taken from other weights.*tx.init"):
+        ox.apply_pruning(h.tree(), ox.prune(ox.adam(), 50).init(h.tree(9)))
+
+
+def test_a_mask_that_has_been_applied_lasts():
+    tx = ox.prune(optax.sgd(0.1), 50)
+    state = tx.init(h.tree(9))
+    rewound = h.tree() | {
+        k: jnp.where(state.pruned[k], 0, h.tree()[k]) for k in ("kernel", "table")
+    }
+    chex.assert_trees_all_equal(h.run(tx, rewound, h.gradients(3), state)[1].pruned, state.pruned)
+
+
+@pytest.mark.parametrize("percentile", [50, lambda _: 50])
+def test_a_leaf_or_a_layer_that_starts_at_zero_is_spared(percentile):
+    params = h.tree(shapes={"kernel": (8, 8), "layers": (2, 2, 2), "lora_b": (2, 8)})
+    params |= {"layers": params["layers"].at[0].set(0), "lora_b": jnp.zeros((2, 8))}
+    tx = ox.prune(ox.adam(0.1), percentile, stacked="layers")
+    end, _ = h.run(tx, params, [optax.tree.ones_like(params)] * 3)
+    assert end["lora_b"].all() and end["layers"][0].all() and not end["kernel"].all()
+
+
+def test_biases_and_scales_with_two_axes_are_spared_unless_the_mask_names_them():
+    params = h.tree(shapes={"bias": (4, 8), "kernel": (4, 8), "scale": (4, 8)})
+    for mask, expected in [(None, [False, True, False]), (True, [True, True, True])]:
+        end, _ = h.run(ox.prune(ox.adam(), 50, mask=mask), params, [params])
+        assert [not x.all() for x in end.values()] == expected
 
 
 class Linen(nn.Module):
@@ -123,7 +175,7 @@ def test_the_flag_finds_layers_in_flax_and_equinox(make):
         (lambda: ox.prune(ox.adam(), 50, mask=False), "selects none"),
         (lambda: from_flags(50, "lstm"), "--parameters-to-prune lstm matches none"),
         (lambda: ox.prune(ox.skip_nonfinite(ox.adam()), 50), "skipped steps"),
-        (lambda: ox.lazy(ox.prune(ox.adam(), lambda _: 50)), "Put prune outside"),
+        (lambda: ox.lazy(ox.prune(ox.adam(), 50)), "Put prune outside"),
         (lambda: optax.chain(ox.prune(ox.adam(), 50), optax.ema(0.9)), "followed by"),
     ],
 )

@@ -55,8 +55,6 @@ def test_each_layer_shows_its_trust_ratio():
 
 
 def test_misuse_is_loud():
-    with pytest.warns(UserWarning, match="'bias'.*stacked="):
-        ox.prune(ox.sgd(0.1), 50).init(tree(0))
     with pytest.raises(ValueError, match=r"'head' has shape \(4, 2\).*each layer"):
         by_layer("head").init(tree(0))
     with pytest.raises(ValueError, match="no axis to count layers"):

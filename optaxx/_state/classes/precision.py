@@ -124,7 +124,7 @@ class MasterState(NamedTuple):
     def traits(self) -> Traits:
         if not jax.tree.leaves(self.master):
             return Traits()
-        return Traits(bans=order_rules.final("master_weights"), keeps=_MASTERS)
+        return Traits(Does.KEEPS_WEIGHTS, bans=order_rules.final("master_weights"), keeps=_MASTERS)
 
 
 @state
@@ -136,7 +136,12 @@ class RoundingState(NamedTuple):
     def traits(self) -> Traits:
         if not jax.tree.leaves(self.correction):
             return Traits(bans=order_rules.final("stochastic_rounding"), steps=("count",))
-        return Traits(bans=order_rules.final("master_weights"), steps=("count",), keeps=_MASTERS)
+        return Traits(
+            Does.KEEPS_WEIGHTS,
+            bans=order_rules.final("master_weights"),
+            steps=("count",),
+            keeps=_MASTERS,
+        )
 
 
 @state

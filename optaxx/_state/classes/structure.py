@@ -77,7 +77,11 @@ class LookaheadState(NamedTuple):
     def traits(self) -> Traits:
         return Traits(
             Does.CHANGES_UPDATES | Does.PERIODIC,
-            bans=order_rules.every_step("lookahead") + order_rules.final("lookahead"),
+            bans=(
+                *order_rules.every_step("lookahead"),
+                *order_rules.final("lookahead"),
+                *order_rules.LOOKAHEAD,
+            ),
             together=("phase",),
             keeps="lookahead's slow weights",
         )
@@ -91,7 +95,7 @@ class PruneState(NamedTuple):
 
     def traits(self) -> Traits:
         return Traits(
-            Does.CHANGES_UPDATES | (Does.NOTHING if self.count is None else Does.PERIODIC),
+            Does.CHANGES_UPDATES | Does.PERIODIC,
             bans=order_rules.every_step("prune"),
             bans_in_use=order_rules.PRUNE,
             keeps="the pruning masks",

@@ -1,8 +1,11 @@
-"""Where each array of an optimizer's state belongs on a mesh."""
+"""Where each array of an optimizer's state belongs, and making a state straight into place."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import jax
+import jax.core
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
@@ -10,10 +13,11 @@ from optaxx._backends import dataflow, meshes
 from optaxx._backends.meshes import Axes
 from optaxx._dtypes import shape_of
 from optaxx._state.description import describe
+from optaxx._state.probing import Init
 from optaxx._state.wrapping import Optimizer, as_inner
 from optaxx._trees import flax_boxes
 from optaxx._trees.leaves import Leaves
-from optaxx._types import Tree
+from optaxx._types import T, Tree
 
 
 def state_shardings(tx: Optimizer, params: Tree) -> Tree:
@@ -42,8 +46,32 @@ def state_shardings(tx: Optimizer, params: Tree) -> Tree:
         >>> print(*optax.tree.get(found, "sum_of_squares").spec)
         data
     """
-    checked = as_inner("tx", tx)
-    weights = Leaves(flax_boxes.read_mutable(params))
+    return _shardings(as_inner("tx", tx).init, Leaves(flax_boxes.read_mutable(params)))
+
+
+def init_at_once(init: Callable[[Tree], T], params: Tree) -> T:
+    """Returns `init(params)` as one program, which stores only its result.
+
+    Run one operation at a time, an `init` that widens the weights or narrows a state would hold
+    all of those in float32.
+    """
+    weights = Leaves(params)
+    arrays = weights.arrays()
+    placed = [x for x in arrays if not isinstance(x, jax.core.Tracer) and _is_committed(x)]
+    is_abstract = any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in arrays)
+    is_spread_by_hand = len({frozenset(x.devices()) for x in placed}) > 1
+    if not arrays or is_abstract or is_spread_by_hand:
+        return init(params)
+
+    shardings = _shardings(init, weights) if placed else None
+    return jax.jit(lambda arrays: init(weights.replace(arrays)), out_shardings=shardings)(arrays)
+
+
+def _is_committed(x: object) -> bool:
+    return isinstance(x, jax.Array) and x.committed
+
+
+def _shardings(init: Init, weights: Leaves) -> Tree:
     given = [getattr(w, "sharding", None) for w in weights]
     known = [x for x in given if x is not None]
     if not known:
@@ -53,16 +81,16 @@ def state_shardings(tx: Optimizer, params: Tree) -> Tree:
         )
     first = next((x for x in known if isinstance(x, NamedSharding)), known[0])
 
-    def init(arrays: list[jax.Array]) -> Tree:
-        return checked.init(weights.replace(arrays))
+    def flat_init(arrays: list[jax.Array]) -> Tree:
+        return init(weights.replace(arrays))
 
-    traced, state = jax.make_jaxpr(init, return_shape=True)(weights.arrays())
+    traced, state = jax.make_jaxpr(flat_init, return_shape=True)(weights.arrays())
     if not isinstance(first, NamedSharding):
         return jax.tree.map(lambda _: first, state)
 
     everywhere = first.update(spec=PartitionSpec())
     shapes = [shape_of(weight) for weight in weights]
-    parts = describe(state, checked.init, weights)
+    parts = describe(state, init, weights)
     found: list[Sharding] = []
     for part, mesh_axes in zip(parts, _asked_for(traced.jaxpr), strict=True):
         if part.weight is None:
