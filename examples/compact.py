@@ -20,7 +20,7 @@ import optaxx
 
 MODEL, LAYERS, HEADS = "distilbert/distilgpt2", 6, 12
 BATCH, LENGTH = 2, 64
-RUNS = ["float32", "24-bit", "stochastic", "unprotected", "lion", "compact-lion"]
+RUNS = ["float32", "24-bit", "stochastic", "optax", "lion", "compact-lion"]
 Params = dict[str, jax.Array]
 
 
@@ -79,12 +79,13 @@ def optimizers(rate: float, steps: int) -> dict[str, tuple[str, optax.GradientTr
         rule = optaxx.adam(schedule, weight_decay=0.01, state_dtype=state_dtype)
         return optax.chain(optaxx.clip_by_global_norm(1.0), rule)
 
+    stock_adamw = optax.adamw(optax.linear_schedule(rate, 0, steps), weight_decay=0.01)
     lion = optax.lion(optax.linear_schedule(rate / 3, 0, steps), weight_decay=0.03)
     return {
         "float32": ("float32", adamw()),
         "24-bit": ("bfloat16", optaxx.master_weights(adamw("int8"), bits=24)),
-        "stochastic": ("bfloat16", optaxx.stochastic_rounding(adamw("int8"))),
-        "unprotected": ("bfloat16", adamw()),
+        "stochastic": ("bfloat16", adamw("int8")),
+        "optax": ("bfloat16", optax.chain(optaxx.clip_by_global_norm(1.0), stock_adamw)),
         "lion": ("float32", lion),
         "compact-lion": ("bfloat16", optaxx.stochastic_rounding(optaxx.compact_state(lion))),
     }

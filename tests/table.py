@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     rounds_at_random: bool = False
     differentiable: bool = True
     outermost: bool = False  # Then it cannot be inside an overflow check.
+    follows_the_rate: bool = False  # Then half-precision weights need a wrapper.
     lazy: bool = False  # Then a sparse gradient differs from its dense form.
     dtype: type = jnp.float32  # Of the weights.
     frozen: tuple[str, ...] = ()
@@ -47,7 +48,7 @@ def taking_dense(tx):
     """`tx`, whose `lazy` lets a gradient through that has only dense leaves."""
 
     def update(*args, **extra):
-        with forgotten_calls.trial():
+        with forgotten_calls.dense_on_purpose():
             return tx.update(*args, **extra)
 
     return tx._replace(update=update)
@@ -194,7 +195,7 @@ TABLE = {
         lambda lr, p=2.0: ox.prune(ox.adam(lr), p, period=2), reads_weights=True, without=ox.adam
     ),
     "prune_once": Entry(lambda lr: ox.prune(ox.sgd(lr), 2), reads_weights=True, without=ox.sgd),
-    "plateau": Entry(after_a_plateau, without=ox.sgd),
+    "plateau": Entry(after_a_plateau, without=ox.sgd, follows_the_rate=True),
     "deberta": Entry(
         lambda lr: ox.recipes.deberta(
             400, learning_rate=lr, warmup_proportion=0, fp16=True, loss_scale=1, lookahead_k=2

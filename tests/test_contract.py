@@ -72,7 +72,8 @@ def test_compiles_once_takes_unknown_keywords_and_can_be_donated(entry, tx, para
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64])
 @pytest.mark.in_turn("dtype")
-def test_keeps_its_state_type_and_gives_wide_updates(tx, dtype, x64):
+def test_keeps_its_state_type_and_gives_wide_updates(entry, tx, dtype, x64):
+    tx = ox.stochastic_rounding(tx) if entry.follows_the_rate else tx
     params, grads = h.tree(0, dtype), h.tree(1, dtype)
     state = tx.init(params)
     updates, after = jax.jit(tx.update)(grads, state, params)
@@ -180,7 +181,8 @@ def test_a_gradient_of_none_leaves_that_weights_state_alone(entry, tx, params):
 
 
 @pytest.mark.slow
-def test_an_infinite_weight_stays_so(tx):
+def test_an_infinite_weight_stays_so(entry, tx):
+    tx = ox.stochastic_rounding(tx) if entry.follows_the_rate else tx
     params, grads = h.tree(0, jnp.bfloat16), h.sparse_gradients(7)
     params["kernel"] = params["kernel"].at[0, 0].set(-jnp.inf)
     params["table"] = params["table"].at[:, 0].set(-jnp.inf)

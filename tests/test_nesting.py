@@ -68,9 +68,10 @@ def reference(names, lazy, weights, grads):
 def must_work(names, rule):
     """Whether the order is the documented one, less any wrappers."""
     documented = list(names) == [name for name in WRAPPERS if name in names]
-    return documented and not (
-        rule == "deferred" and {"average", "lookahead", "prune", "lazy"} & {*names}
-    )
+    if rule == "deferred":
+        return documented and not {"average", "lookahead", "prune", "lazy"} & {*names}
+    is_lazy = rule == "stock" or "lazy" in names
+    return documented and not (is_lazy and WINDOWS & {*names})  # A window makes gradients dense.
 
 
 def draw(rng, swaps):
@@ -88,7 +89,7 @@ def draw(rng, swaps):
 @pytest.mark.parametrize(
     ("names", "rule"),
     [
-        (list(WRAPPERS), "momentum"),
+        ([name for name in WRAPPERS if name != "lazy"], "momentum"),
         ([name for name in WRAPPERS if name not in WINDOWS], "stock"),
         (["scale", "master", "groups"], "deferred"),
         *(draw(random.Random(seed), 0) for seed in range(15)),
@@ -138,12 +139,12 @@ def compare(names, rule):
     try:
         end = train(start)
     except ValueError as error:
-        assert re.search("outside|outer|deferred_momentum|cannot slice", str(error)), names
+        assert re.search("outside|outer|deferred_momentum|only dense", str(error)), names
         return False
     # A float16 weight is off by its rounding, and by one more for each sync outside its copy.
     # With no copy, it is rounded on every step.
     ulp = float(jnp.finfo(jnp.float16).eps) * (STEPS / 2 if "stochastic" in names else 1)
-    lazy = ("lazy" in names or rule == "stock") and not WINDOWS & {*names}
+    lazy = "lazy" in names or rule == "stock"
     expected = reference(names, lazy, start, h.densify(grads))
     print(names, rule)  # Shown on failure.
     h.assert_close(end, expected, *((2 * ulp, ulp) if half else ()))

@@ -71,7 +71,7 @@ def summary(
     weights = leaves.arrays()
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in weights)
     state = _traced(tx.init, params) if is_abstract else tx.init(params)
-    with forgotten_calls.trial():
+    with forgotten_calls.dense_on_purpose():
         decays, trains = _moves(tx, leaves)
 
     grads: list[Leaf] = list(weights)
@@ -88,7 +88,7 @@ def summary(
         are_rounded.extend(link_order.known(x).is_rounded for x in leaves.matching(updates))
         return updates
 
-    with forgotten_calls.trial():
+    with forgotten_calls.dense_on_purpose():
         updates = _traced(update, (leaves.replace(grads), state, params))
     kinds = ["sparse" if is_sparse(x) else "dense" for x in leaves.of(updates, "update")]
 

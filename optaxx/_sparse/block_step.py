@@ -11,7 +11,7 @@ from optaxx._hints.derived_weights import weight_rows
 from optaxx._hints.skipped_step import Skip
 from optaxx._sparse import across_rows, table_state
 from optaxx._sparse.across_rows import Argument, Arrays
-from optaxx._state import base, search
+from optaxx._state import base, forgotten_calls, search
 from optaxx._state.classes import CompactState, LazyState
 from optaxx._state.contents import Holds
 from optaxx._state.wrapping import Inner
@@ -132,7 +132,7 @@ class BlockStep:
         stacks = [
             self._grads.names[table] for table, g in self.tables.items() if view_of(g).depth > 1
         ]
-        with stacked_layers.without_layers(stacks):
+        with stacked_layers.without_layers(stacks), forgotten_calls.dense_on_purpose():
             return self._inner.update(self._grads.replace(values), state, params, **self._extra)
 
     def _examine_rows(self) -> across_rows.Findings:

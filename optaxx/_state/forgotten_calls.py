@@ -18,7 +18,7 @@ from optaxx._types import Tree
 CAUGHT_UP = origins.Notes[str]()
 """On the stamps that `catch_up` has returned for a batch: the path of their table."""
 
-_IS_A_TRIAL = contextvars.ContextVar("is a trial", default=False)
+_IS_DENSE_ON_PURPOSE = contextvars.ContextVar("dense on purpose", default=False)
 
 
 def require_scaled(grads: Tree, params: Tree, scale: jax.Array, fixed: object = None) -> None:
@@ -55,14 +55,16 @@ def require_caught_up(
     `catch_up` computes a row from its stamp. So a lookup that follows it has that among its
     sources.
     """
-    of_grads = origins.sources(grads)
+    # The ids of a sparse gradient wait for every lookup, and so say nothing here.
+    of_grads = origins.sources([x for x in jax.tree.leaves(grads) if is_float(x)])
     if not of_grads.equations:
         return
     for name, table in tables.items():
         of_stamps = origins.sources(stamps[name])
-        first_stamps = [key for key, x in of_stamps.inputs.items() if x.shape == stamps[name].shape]
-        may_be_caught_up = not first_stamps or any(key in of_grads.inputs for key in first_stamps)
-        if may_be_caught_up or not of_grads.meet(origins.sources(table)):
+        old_stamps = of_stamps.shaped_as(stamps[name])
+        old_tables = origins.sources(table).shaped_as(table)
+        may_be_caught_up = not old_stamps.inputs or of_grads.meet(old_stamps)
+        if may_be_caught_up or not of_grads.meet(old_tables):
             continue
         if not of_stamps.equations and name in CAUGHT_UP.all():
             continue  # It may have been called outside this trace.
@@ -76,7 +78,7 @@ def require_caught_up(
 def require_sparse(grads: Tree) -> None:
     """Raises if `lazy` has no sparse gradient, and so would be the plain rule."""
     shown = [leaf for _, leaf in paths.flatten(grads)]
-    if _IS_A_TRIAL.get() or any(x is None or is_sparse(x) for x in shown):
+    if _IS_DENSE_ON_PURPOSE.get() or any(x is None or is_sparse(x) for x in shown):
         return
     # In a group of its own, `lazy` may just have no table. But a lookup shows that it has.
     is_a_group = len(paths.flatten(grads, hidden=True)) > len(shown)
@@ -90,13 +92,13 @@ def require_sparse(grads: Tree) -> None:
 
 
 @contextlib.contextmanager
-def trial() -> Iterator[None]:
-    """In this block the gradients are made up, and `lazy` takes dense ones."""
-    token = _IS_A_TRIAL.set(True)
+def dense_on_purpose() -> Iterator[None]:
+    """In this block `lazy` takes dense gradients, which are made up or are already blocks."""
+    token = _IS_DENSE_ON_PURPOSE.set(True)
     try:
         yield
     finally:
-        _IS_A_TRIAL.reset(token)
+        _IS_DENSE_ON_PURPOSE.reset(token)
 
 
 def _starts_a_backward_pass(equation: JaxprEqn) -> bool:

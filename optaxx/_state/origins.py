@@ -52,6 +52,11 @@ class Sources(NamedTuple):
         """Whether the two have an input in common."""
         return not self.inputs.keys().isdisjoint(other.inputs)
 
+    def shaped_as(self, array: jax.Array) -> "Sources":
+        """Returns only the inputs that may be an earlier value of this array."""
+        inputs = {key: x for key, x in self.inputs.items() if x.shape == array.shape}
+        return self._replace(inputs=inputs)
+
     def all_equations(self) -> Iterator[JaxprEqn]:
         """Yields the equations, and those inside any calls and loops among them."""
         return _at_any_depth(self.equations)

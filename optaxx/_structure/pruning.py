@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Sequence
 
@@ -12,8 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from optaxx._arguments import check_integer, check_number
-from optaxx._backends import meshes
-from optaxx._backends.eager_cond import either, in_place_if
+from optaxx._backends import cpu, meshes
+from optaxx._backends.eager_cond import either
 from optaxx._dtypes import widen
 from optaxx._hints.derived_weights import afresh, weight_rows
 from optaxx._hints.skipped_step import Skip
@@ -55,8 +54,8 @@ def prune(
     zeros, as a new adapter is, is spared.
 
     The masks are taken in `init`, and `apply_pruning` applies them at once. Unless it has, the
-    first step takes them again, so the weights may be loaded in between. With a sparse gradient
-    that needs an optimizer that counts its steps, as all of ours do.
+    first step takes them again, so the weights may be loaded in between. A sparse step
+    reaches only some rows, so there call `apply_pruning`, which raises if the weights are new.
 
     With a schedule (or an array, which may change) the masks grow every `period` steps, as
     in Zhu and Gupta, 2017; a pruned weight never returns. That can reach any row, so sparse
@@ -126,10 +125,10 @@ def prune(
 
     def next_masks(leaves: Leaves, pruned: _Masks, state: PruneState) -> _Masks:
         """Returns the masks, which are taken again if they are stale, and grow if it is time."""
+        if not gradual and any(is_sparse(x) for i, x in enumerate(leaves) if i in pruned):
+            return pruned  # To look at a whole table, the step would need room for it.
         skip = Skip.of(state)
         steps_taken = steps.taken(state)
-        if steps_taken is None and any(map(is_sparse, leaves)):
-            return pruned  # Every step would have to look at the whole table.
 
         def is_not_applied() -> jax.Array:
             return ~_is_applied(leaves.matching(afresh(leaves.params)), pruned)
@@ -149,15 +148,9 @@ def prune(
         limits = either(is_due, find, lambda: optax.tree.zeros_like(jax.eval_shape(find)))
         weights = leaves.weights("prune")
 
-        def changed(i: int, old: jax.Array) -> jax.Array:
-            return (old & ~is_stale) | (abs(widen(afresh(weights[i]))) < limits[i])
-
         new = {}
-        for i, move in enumerate(leaves):
-            if i in pruned and is_sparse(move) and not gradual:
-                new[i] = in_place_if(is_due, functools.partial(changed, i), pruned[i])
-            elif i in pruned:
-                new[i] = changed(i, pruned[i])
+        for i, old in pruned.items():
+            new[i] = (old & ~is_stale) | (abs(widen(weights[i])) < limits[i])
         return new
 
     def first_masks(params: Tree) -> Tree:
@@ -224,17 +217,33 @@ def _own_limits(weight: jax.Array, percentile: Scalar, is_stacked: bool) -> jax.
 
 def _is_in_use(weight: jax.Array, pruned: jax.Array, is_stacked: bool) -> jax.Array:
     """False for a leaf, or a layer, that is all zeros though nothing of it has been pruned."""
-    has_been_set = (weight != 0) | pruned
     if is_stacked and not meshes.varying(weight):
-        return has_been_set.any(tuple(range(1, weight.ndim)), keepdims=True)
-    return meshes.count_true(has_been_set.any()) > 0
+        within_a_layer = tuple(range(1, weight.ndim))
+        has_weights, has_pruned = _any_of_each(weight != 0, pruned, within_a_layer)
+        return jnp.expand_dims(has_weights | has_pruned, within_a_layer)
+    has_weights, has_pruned = _any_of_each(weight != 0, pruned, tuple(range(weight.ndim)))
+    return meshes.count_true(has_weights | has_pruned) > 0
 
 
 def _is_applied(weights: Sequence[jax.Array], pruned: _Masks) -> jax.Array:
     """Whether some weights are pruned, and all of those are zero."""
-    any_pruned = sum(meshes.count_true(x.any()) for x in pruned.values())
-    any_left = sum(meshes.count_true((x & (weights[i] != 0)).any()) for i, x in pruned.items())
-    return jnp.logical_and(any_pruned > 0, any_left == 0)
+    left_count = jnp.zeros((), jnp.int32)
+    pruned_count = jnp.zeros((), jnp.int32)
+    for i, x in pruned.items():
+        has_left, has_pruned = _any_of_each(x & (weights[i] != 0), x, tuple(range(x.ndim)))
+        left_count += meshes.count_true(has_left)
+        pruned_count += meshes.count_true(has_pruned)
+    return (pruned_count > 0) & (left_count == 0)
+
+
+def _any_of_each(a: jax.Array, b: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Returns `a.any(axes)` and `b.any(axes)`. Taken one by one, a CPU would store the flags."""
+
+    def together(flags: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        largest, any_of_b = cpu.max_and_any(flags[0].astype(jnp.int32), flags[1], axes)
+        return largest > 0, any_of_b
+
+    return cpu.on_one_cpu(together, lambda flags: (flags[0].any(axes), flags[1].any(axes)), (a, b))
 
 
 def apply_pruning(params: T, opt_state: Tree) -> T:
@@ -284,7 +293,7 @@ def _require_own_mask(name: str, weight: jax.Array, pruned: jax.Array) -> None:
     if not isinstance(is_foreign, jax.core.Tracer) and is_foreign:
         raise ValueError(
             f"The pruning mask of {name!r} was taken from other weights than these. Call tx.init "
-            "again now that they are loaded, or leave the pruning to the first step."
+            "again now that they are loaded."
         )
 
 

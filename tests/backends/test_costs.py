@@ -18,8 +18,12 @@ def scratch_a_row(tx, loss, dtype=jnp.float32):
     """In bytes, for a whole train step that returns its loss and an auxiliary output."""
 
     def step(params, state, ids):
+        def scaled(params):
+            value, aux = loss(params, ids)
+            return ox.scale_loss(value, state), aux
+
         params, state = ox.catch_up(params, state, {"table": ids})
-        out, grads = ox.sparse_value_and_grad(loss, "table", has_aux=True)(params, ids)
+        out, grads = ox.sparse_value_and_grad(scaled, "table", has_aux=True)(params)
         return *h.stepper(tx)(params, state, grads), out
 
     shapes = {"table": (ROWS, WIDTH), "other_table": (ROWS, WIDTH), "kernel": (WIDTH, 4)}
@@ -71,9 +75,14 @@ def test_a_batch_of_one_id_copies_no_table():
 
 # These move, or read, every row on every step. Under `lazy` they must not.
 WHOLE = """adam adamw adam_bfloat16 adam_int8 adamax radam lamb sgd momentum sparse_momentum popart
-track_leaf_norms train_only dynamic_loss_scale param_groups prune replicated skip_nonfinite
+track_leaf_norms train_only dynamic_loss_scale param_groups replicated skip_nonfinite
 skip_spikes compact_state""".split()  # noqa: SIM905
-NEVER_SPARSE = "accumulate", "lookahead", "deberta"  # They visit every row, and `lazy` says so.
+NEVER_SPARSE = (
+    "accumulate",
+    "lookahead",
+    "deberta",
+    "prune",
+)  # They visit every row, and `lazy` says so.
 
 
 @pytest.mark.parametrize("name", TABLE)

@@ -35,7 +35,7 @@ def auto_mesh():
 def own_rows(table, ids):
     """Each device looks up the ids that fall in its share of the rows."""
     ids = ids - jax.lax.axis_index("model") * len(table)
-    return jax.lax.psum(ox.embedding_bag(table, ids), "model")
+    return jax.lax.psum(ox.embedding_bag(table, jnp.where(ids < len(table), ids, -1)), "model")
 
 
 def gathered(table, ids):

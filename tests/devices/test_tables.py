@@ -29,7 +29,7 @@ def batches(bag=2):
     """Even, skewed, all on one owner, all one id, in order, and all padding."""
     rng, n = np.random.default_rng(0), BATCH * bag
     ids = [
-        rng.integers(-9, ROWS + 9, n),
+        rng.integers(-18, ROWS, n),
         rng.zipf(1.2, n) % ROWS,
         rng.integers(ROWS - ROWS // 8, ROWS, n),
         np.full(n, 7),

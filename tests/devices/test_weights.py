@@ -144,7 +144,7 @@ def test_a_row_sharded_table_is_never_gathered(mesh, tx):
     def step(params, state, ids):
         def loss(p):
             where = {"out_sharding": P("data")} if mesh.explicit_axes else {}
-            return jnp.sin(p["table"].at[ids].get(**where)).sum()
+            return ox.scale_loss(jnp.sin(p["table"].at[ids].get(**where)).sum(), state)
 
         params, state = ox.catch_up(params, state, {"table": ids})
         return h.stepper(tx)(params, state, ox.sparse_value_and_grad(loss, "table")(params)[1])

@@ -7,6 +7,7 @@ import numpy as np
 
 import optaxx as ox
 from tests import helpers as h
+from tests.interop.format1 import logged
 from tests.table import with_small_int8
 
 FOLDER = Path(__file__).parent / "compact"
@@ -41,5 +42,5 @@ def resume(run):
     for name, state in run["states"].items():
         read = ox.averaged_weights if name == "tables" else ox.get_master_weights
         weights = read(*ox.catch_up(run["params"][name], state))
-        out |= {f"{name}/{k}": x for k, x in (weights | ox.metrics(state)).items()}
+        out |= {f"{name}/{k}": x for k, x in (weights | logged(state)).items()}
     return {k: np.array(x) for k, x in out.items()}

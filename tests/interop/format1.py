@@ -54,13 +54,19 @@ def advance(run, steps):
     }
 
 
+def logged(state):
+    """The metrics that were recorded, which had only the defaults' rate of several groups."""
+    found = {key.removesuffix("/defaults"): x for key, x in ox.metrics(state).items()}
+    return {key: x for key, x in found.items() if "/" not in key}
+
+
 def resume(run):
     """The weights three steps later, and what the counters then say."""
     run = advance(run, slice(5, 8))
     out = {"reason": run["stopping"].reason}
     for name, state in run["states"].items():
         weights = optax.tree.get(state, "master") if name == "stack" else run["params"][name]
-        out |= {f"{name}/{k}": x for k, x in (weights | ox.metrics(state)).items()}
+        out |= {f"{name}/{k}": x for k, x in (weights | logged(state)).items()}
     return {k: np.array(x) for k, x in out.items()}
 
 

@@ -42,7 +42,7 @@ def test_with_no_change_it_is_the_strict_import():
         ox.radam(1.0),
         ox.adamax(1.0),
         ox.adam(1.0, state_dtype=jnp.bfloat16),
-        with_small_int8(ox.lazy(ox.adam(1.0, state_dtype=jnp.int8))),
+        with_small_int8(ox.adam(1.0, state_dtype=jnp.int8)),
         ox.deferred_adam(1.0),
     ],
 )
@@ -151,7 +151,7 @@ def test_the_default_is_strict_and_says_so():
     [
         ox.adam(1.0, b2=0.99, b1=0.5),
         ox.radam(1.0, b2=0.99, b1=0.5),
-        with_small_int8(ox.lazy(ox.adam(1.0, b2=0.99, b1=0.5, state_dtype=jnp.int8))),
+        with_small_int8(ox.adam(1.0, b2=0.99, b1=0.5, state_dtype=jnp.int8)),
         ox.skip_nonfinite(ox.deferred_adam(1.0, b2=0.99, b1=0.5)),
     ],
 )

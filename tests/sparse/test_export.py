@@ -72,7 +72,7 @@ def test_a_table_of_symbolic_size_cannot_have_a_sparse_gradient():
 _PROGRAM = """
 import hashlib, jax, jax.numpy as jnp, optax, optaxx
 jax.config.update("jax_traceback_in_locations_limit", 0)
-tx = optaxx.skip_nonfinite(optax.chain(optaxx.adagrad(0.1, row_wise=True), optaxx.lamb()))
+tx = optaxx.skip_nonfinite(optax.chain(optaxx.scale_by_adagrad(row_wise=True), optaxx.lamb()))
 def step(w, ids):
     loss = lambda w: (optaxx.embedding_bag(w["t"], ids) @ w["k"]).sum()
     grads = optaxx.sparse_value_and_grad(loss, "t")(w)[1]

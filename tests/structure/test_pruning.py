@@ -92,7 +92,7 @@ def test_a_lazy_table_stays_sparse_and_pruned():
         (ox.prune(ox.adam(0.1), 50), h.gradients(2)),
         (ox.prune(optax.sgd(0.1), 50, per_tensor=True), h.gradients(2)),
         (ox.prune(ox.adam(0.1), lambda step: 50 + step, period=1), h.gradients(2)),
-        (ox.skip_nonfinite(ox.prune(ox.lazy(ox.adam(0.1)), 50)), h.sparse_gradients(2)),
+        (ox.skip_nonfinite(ox.prune(ox.adam(0.1), 50)), h.sparse_gradients(2)),
     ],
 )
 @pytest.mark.in_turn("at_init")
