@@ -129,27 +129,6 @@ def check_choice(name: str, value: object, choices: Collection[T]) -> T:
     return next(choice for choice in choices if choice == value)
 
 
-class DefaultInt(int):
-    """A default that can be told from the same number, given by the user."""
-
-
-class DefaultFloat(float):
-    """Like `DefaultInt`."""
-
-
-def check_alias(name: str, value: T, alias: str, aliased: T | None) -> T:
-    """Returns an argument's value under optax's name, or else ours. Raises if they differ."""
-    if aliased is None:
-        return value
-    both = value, aliased
-    given = value is not None and not isinstance(value, DefaultInt | DefaultFloat)
-    if given and not any(isinstance(x, jax.Array) for x in both) and value != aliased:
-        raise ValueError(
-            f"{alias}={aliased!r} and {name}={value!r} are the same setting. Pass only one."
-        )
-    return aliased
-
-
 def is_zero(value: Scalar) -> bool:
     """Whether `value` is known to be 0 before tracing."""
     return not isinstance(value, jax.Array) and value == 0

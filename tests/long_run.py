@@ -127,10 +127,6 @@ class SkipSpikes(Guard):
         return self.inner.shown() | {"skipped_spikes": self.spikes}
 
 
-class EndedWithNone(np.ndarray):
-    """A window's mean. A window further in ends with that same `None`."""
-
-
 class Accumulate(Wrapper):
     def __init__(self, inner, every):
         self.inner, self.every, self.window, self.accumulates = inner, every, [], True
@@ -141,15 +137,14 @@ class Accumulate(Wrapper):
             return False
         real, self.window = [(x, g) for x, g in self.window if x > 0], []
         total = sum(x for x, _ in real)
-        if not real and not self.inner.accumulates:
+        if not real:
             return False
         means = {}
         for k in w:
             mean = np.asarray(
                 sum((x / total * g[k] for x, g in real if g[k] is not None), 0 * w[k])
             )
-            absent = grads[k] is None or isinstance(grads[k], EndedWithNone)
-            means[k] = mean if not absent else mean.view(EndedWithNone) if mean.any() else None
+            means[k] = None if grads[k] is None and not mean.any() else mean
         return self.inner(w, means, total, flush)
 
     def shown(self):

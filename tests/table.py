@@ -181,7 +181,7 @@ TABLE = {
         for_stacks=lambda lr, **stacked: ox.average_weights(ox.adagrad(lr), 0.9, **stacked),
     ),
     "lookahead": Entry(
-        lambda lr, k=3, alpha=0.5: ox.lookahead(ox.adam(lr), period=k, alpha=alpha),
+        lambda lr, k=3, alpha=0.5: ox.lookahead(ox.adam(lr), sync_period=k, slow_step_size=alpha),
         reads_weights=True,
         without=ox.adam,
     ),

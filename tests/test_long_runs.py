@@ -44,7 +44,8 @@ SIZES = {
 
 def draw_nesting(rng):
     """From the outside in. Any order of the middle parts is legal."""
-    middle = [x for x in ("spikes", "spikes", "master", "every 2", "every 3") if rng.random() < 0.5]
+    middle = [x for x in ("spikes", "spikes", "master") if rng.random() < 0.5]
+    middle += rng.choice([[], ["every 2"], ["every 3"], ["every 3"]])
     rng.shuffle(middle)
     names = ["norms"] * (rng.random() < 0.2) + rng.choice([[], ["check"], ["scale"]]) + middle
     if rng.random() < 0.6:

@@ -28,7 +28,7 @@ WRAPPERS = {  # In the documented order, from the outside in.
     "accumulate": lambda tx: ox.accumulate(tx, 2),
     "MultiSteps": lambda tx: optax.MultiSteps(tx, 2),
     "average": lambda tx: ox.average_weights(tx, 0.5),
-    "lookahead": lambda tx: ox.lookahead(tx, period=2, alpha=0.3),
+    "lookahead": lambda tx: ox.lookahead(tx, sync_period=2, slow_step_size=0.3),
     "prune": lambda tx: ox.prune(tx, 30),
     "named_chain": lambda tx: optax.named_chain(("z", ox.clip_by_value(-LIMIT, LIMIT)), ("a", tx)),
     "groups": lambda tx: ox.param_groups(lambda: tx, [{"mask": "bias", "frozen": True}]),
@@ -68,6 +68,7 @@ def reference(names, lazy, weights, grads):
 def must_work(names, rule):
     """Whether the order is the documented one, less any wrappers."""
     documented = list(names) == [name for name in WRAPPERS if name in names]
+    documented &= not {*names} >= WINDOWS
     if rule == "deferred":
         return documented and not {"average", "lookahead", "prune", "lazy"} & {*names}
     is_lazy = rule == "stock" or "lazy" in names
@@ -89,7 +90,7 @@ def draw(rng, swaps):
 @pytest.mark.parametrize(
     ("names", "rule"),
     [
-        ([name for name in WRAPPERS if name != "lazy"], "momentum"),
+        ([name for name in WRAPPERS if name not in ("lazy", "MultiSteps")], "momentum"),
         ([name for name in WRAPPERS if name not in WINDOWS], "stock"),
         (["scale", "master", "groups"], "deferred"),
         *(draw(random.Random(seed), 0) for seed in range(15)),
@@ -139,7 +140,9 @@ def compare(names, rule):
     try:
         end = train(start)
     except ValueError as error:
-        assert re.search("outside|outer|deferred_momentum|only dense", str(error)), names
+        assert re.search("outside|outer|deferred_momentum|only dense|another window", str(error)), (
+            names
+        )
         return False
     # A float16 weight is off by its rounding, and by one more for each sync outside its copy.
     # With no copy, it is rounded on every step.

@@ -10,7 +10,7 @@ from optaxx._backends import scheduling
 from optaxx._dtypes import distance, finite_part, root, widen
 from optaxx._state import search
 from optaxx._state.classes import LeafNormsState, LossScaleState, StaticScaleState
-from optaxx._state.microbatches import Microbatch, fill_absent
+from optaxx._state.microbatches import has_gradient
 from optaxx._state.order_check import check_order
 from optaxx._state.state_check import check_state
 from optaxx._state.wrapping import as_inner, transformation
@@ -67,17 +67,17 @@ def track_leaf_norms(
     def update(
         updates: Tree, state: LeafNormsState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LeafNormsState]:
-        updates, extra = fill_absent(updates, state.inner_state, params, extra)
         grads = Leaves(updates, params)
-        weights = grads.weights("track_leaf_norms")
         out, inner_state = checked.update(updates, state.inner_state, params, **extra)
         scales = search.find(state.inner_state, (LossScaleState, StaticScaleState))
         scale = scales[0].state.loss_scale if scales else 1
-        grad_norms = [x / scale for x in _norms([coalesced(g) for g in grads])]
-        batch = Microbatch.bound_for(state.inner_state, extra)
-        if batch:
-            grad_norms = [jnp.where(batch.weight > 0, x, 0) for x in grad_norms]
-        moves = grads.of(out, "update")
+        is_judged = has_gradient(state.inner_state, extra)
+        grad_norms = [
+            jnp.where(is_judged, x / scale, 0) for x in _norms(list(map(coalesced, grads)))
+        ]
+
+        moves = Leaves(out, params)
+        weights = moves.weights("track_leaf_norms")
         update_norms = _norms(list(map(_change, moves, weights)))
         weight_norms = _norms(list(map(finite_part, weights)))
 
@@ -88,17 +88,17 @@ def track_leaf_norms(
         for i, name in enumerate(grads.names):
             overflowed[i] = jnp.where(any_overflowed, overflowed[i], old_flags[name])
 
-        def recorded(old: ByPath, new: list[jax.Array]) -> ByPath:
-            return by_path(as_dict(old) | dict(zip(grads.names, new, strict=True)))
+        def recorded(old: ByPath, leaves: Leaves, new: list[jax.Array]) -> ByPath:
+            return by_path(as_dict(old) | dict(zip(leaves.names, new, strict=True)))
 
         new_state = LeafNormsState(
-            grad_norm=recorded(state.grad_norm, grad_norms),
-            update_norm=recorded(state.update_norm, update_norms),
-            weight_norm=recorded(state.weight_norm, weight_norms),
-            overflowed=recorded(state.overflowed, overflowed),
+            grad_norm=recorded(state.grad_norm, grads, grad_norms),
+            update_norm=recorded(state.update_norm, moves, update_norms),
+            weight_norm=recorded(state.weight_norm, moves, weight_norms),
+            overflowed=recorded(state.overflowed, grads, overflowed),
             inner_state=inner_state,
         )
-        return grads.replace(map(_after, update_norms, weight_norms, moves), out), new_state
+        return moves.replace(map(_after, update_norms, weight_norms, moves)), new_state
 
     return transformation(init, update)
 

@@ -186,13 +186,9 @@ def _norms(states: list[_Found]) -> dict[str, jax.Array]:
 
         # Outside a window, the overflow check measures one microbatch. A clip inside sees the mean.
         key = _key("grad_norm", _group(found))
-        if key not in out or any(map(_is_a_window, found.around())):
+        if key not in out or found.is_inside(Does.WINDOW):
             out[key] = norm
     return out
-
-
-def _is_a_window(state: Tree) -> bool:
-    return Does.GATES | Does.PERIODIC in search.traits_of(state).does
 
 
 def _stock_counts(states: list[_Found]) -> list[tuple[_Found, jax.Array]]:

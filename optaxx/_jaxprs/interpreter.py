@@ -20,7 +20,7 @@ from optaxx._types import Shape, T
 P = TypeVar("P")
 Rule: TypeAlias = Callable[[JaxprEqn, list[Node]], list[Node]]
 
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 
 
 def evaluate(

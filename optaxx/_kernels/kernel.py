@@ -6,7 +6,6 @@ unless the kernel has rules for them.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Generic, ParamSpec, cast
 
@@ -25,10 +24,6 @@ P = ParamSpec("P")
 _NATIVE_DTYPES = {"float32", "float16", "bfloat16", "int32", "int8", "uint8", "bool"}
 # The operations whose result XLA has to keep in memory anyway.
 _STORING = {"case", "constant", "custom_call", "optimization_barrier", "scatter", "while"}
-# A rule that JAX caches is not shown where its operands come from.
-_UNCACHED = {}
-if "cacheable" in inspect.signature(mlir.register_lowering).parameters:
-    _UNCACHED["cacheable"] = False
 
 
 class Kernel(Generic[P, T]):
@@ -61,7 +56,8 @@ class Kernel(Generic[P, T]):
         self._primitive.multiple_results = True
         self._primitive.def_abstract_eval(self._abstract_eval)
         self._primitive.def_impl(self._run)
-        mlir.register_lowering(self._primitive, self._lower, **_UNCACHED)
+        # A rule that JAX caches is not shown where its operands come from.
+        mlir.register_lowering(self._primitive, self._lower, cacheable=False)
         batching.primitive_batchers[self._primitive] = self._batch
         ad.primitive_jvps[self._primitive] = self._jvp
         ad.primitive_transposes[self._primitive] = self._transpose

@@ -30,19 +30,21 @@ class Clip(NamedTuple):
 class Result(NamedTuple):
     outputs: list[Node]  # Those of the scan as it was.
     square: jax.Array  # The squared norm of the gradients that it gave.
-    held: list[Held]  # For each share, after the step.
+    shares: list[Share]  # Those that it stepped, each with its new arrays.
 
 
 class LayerScan(NamedTuple):
     """A scan, forward or backward, that is as long as a stack."""
 
+    number: int
     eqn: JaxprEqn
     operands: list[Node]
     names: Mapping[Node, str]  # Of the stacked weights.
     sources: Mapping[str, Source]  # Of the gradients that this scan gives.
 
     def run(self, shares: Sequence[Share] = (), clip: Clip | None = None) -> Result:
-        """Runs the scan, and steps each layer of these shares as soon as it has its gradient."""
+        """Runs the scan, and steps each layer of its own shares as soon as it has its gradient."""
+        shares = [share for share in shares if share.scan == self.number]
         scan = interpreter.Scan(self.eqn, self.operands)
         carry_count = len(scan.first_carry)
 
@@ -85,7 +87,8 @@ class LayerScan(NamedTuple):
             one_round, start, (layers, stacks), **scan.options
         )
         outputs = [Node(x, self.eqn, self.operands, i) for i, x in enumerate([*carry, *ys])]
-        return Result(outputs, squares.sum(), held)
+        stepped = [share._replace(held=own) for share, own in zip(shares, held, strict=True)]
+        return Result(outputs, squares.sum(), stepped)
 
 
 def _stepped(

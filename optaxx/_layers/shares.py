@@ -35,7 +35,7 @@ class Share(NamedTuple):
     scan: int
     stack: Stack
     params: Leaves  # All the stack's weights.
-    held: Held  # Before the step.
+    held: Held
 
     def read(self, layer: jax.Array, held: Held) -> Held:
         """Returns one layer of each stack, and the counts as they are."""

@@ -1,8 +1,15 @@
-"""A train step that never holds more than one layer's gradient."""
+"""A train step that never holds more than one layer's gradient.
+
+It traces the loss and its gradient, and runs that program again. Each backward scan is rebuilt to
+step a layer where it would have stored that layer's gradient. The other leaves are stepped last.
+
+With a clip, no layer can be stepped until all have been measured. So the scans first only measure,
+and then run a second time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
@@ -14,14 +21,16 @@ from optaxx._arguments import check_number
 from optaxx._jaxprs import interpreter
 from optaxx._jaxprs.nodes import Node
 from optaxx._layers import gradient_scans, shares
-from optaxx._layers.backward_scan import Clip, LayerScan
+from optaxx._layers.backward_scan import Clip, LayerScan, Result
 from optaxx._layers.per_layer import REST, PerLayer, members, require_labels
+from optaxx._layers.shares import Share
 from optaxx._layers.stack import Stack, require_depth
 from optaxx._precision.skipping import Measured, update_unless
 from optaxx._rules.clipping import clip_factor
 from optaxx._state.classes import StackState
 from optaxx._state.wrapping import Inner
 from optaxx._tables.arithmetic import scaled
+from optaxx._tables.indexed_slices import Leaf
 from optaxx._trees import flax_boxes, masks, norms
 from optaxx._trees.leaves import Leaves
 from optaxx._types import Scalar, Tree
@@ -29,6 +38,7 @@ from optaxx._types import Scalar, Tree
 Params = TypeVar("Params")
 Rest = ParamSpec("Rest")
 Value = TypeVar("Value")
+_ValueAndGrad = Callable[[list[jax.Array]], tuple[Tree, list[jax.Array]]]
 
 
 def step_in_backward(
@@ -106,113 +116,142 @@ class _Part(NamedTuple):
 
     tx: Inner
     params: Tree  # With the other parts masked out.
-    state: optax.MaskedState
+    state: Tree
+    labels: tuple[str, ...]  # The way to that state, through one `per_layer` or several.
 
 
-def _parts(tx: PerLayer, params: Tree, state: Tree) -> tuple[list[_Part], _Part]:
+def _parts(
+    tx: PerLayer, params: Tree, state: Tree, outer_labels: tuple[str, ...] = ()
+) -> tuple[list[_Part], _Part]:
     """Returns the stacks and the rest, through any `per_layer` that is another's rest."""
     places = members(tx.stacked, params)
     require_labels(state, list(places))
-    states = cast(dict[str, optax.MaskedState], cast(optax.PartitionState, state).inner_states)
     part_at = masks.parts(params, params)
 
-    rest = _Part(tx.rest, part_at(places.pop(REST)), states[REST])
-    stacks = [_Part(tx.inner, part_at(own), states[label]) for label, own in places.items()]
+    def part(label: str, inner: Inner) -> _Part:
+        own_state = _states_in(state)[label].inner_state
+        return _Part(inner, part_at(places[label]), own_state, (*outer_labels, label))
+
+    stacks = [part(label, tx.inner) for label in places if label != REST]
+    rest = part(REST, tx.rest)
     if isinstance(tx.rest, PerLayer):
-        further, rest = _parts(tx.rest, rest.params, rest.state.inner_state)
+        further, rest = _parts(tx.rest, rest.params, rest.state, rest.labels)
         stacks += further
     return stacks, rest
 
 
+def _states_in(state: Tree) -> dict[str, optax.MaskedState]:
+    return cast(dict[str, optax.MaskedState], cast(optax.PartitionState, state).inner_states)
+
+
+def _with_part(state: Tree, labels: tuple[str, ...], new: Tree) -> Tree:
+    """Returns the whole state, with that of one part replaced."""
+    if not labels:
+        return new
+    label, *inner_labels = labels
+    states = _states_in(state)
+    own = _with_part(states[label].inner_state, tuple(inner_labels), new)
+    return optax.PartitionState({**states, label: optax.MaskedState(own)})
+
+
+class _Pass(NamedTuple):
+    """The results of a forward and backward pass."""
+
+    value: Tree
+    gradients: dict[str, jax.Array]  # Those of the stacks are never read, and so never stored.
+    scans: list[tuple[LayerScan, Result]]
+
+
+class _Program:
+    """The loss and its gradient, and the scan that gives each stacked gradient."""
+
+    def __init__(self, value_and_grad: _ValueAndGrad, params: Tree, stacked: list[str]) -> None:
+        leaves = Leaves(params)
+        self._weights = dict(zip(leaves.names, leaves.arrays(), strict=True))
+        self._stacked = stacked
+        self._traced, (value, _) = jax.make_jaxpr(value_and_grad, return_shape=True)(
+            leaves.arrays()
+        )
+        self._value_structure = jax.tree.structure(value)
+        self.sources = gradient_scans.find(
+            self._traced.jaxpr, self._traced.consts, self._weights, stacked
+        )
+
+    def run(self, to_step: Sequence[Share]) -> _Pass:
+        """Runs the program. Each scan measures its gradients, and steps its own of these shares."""
+        inputs = {name: Node(weight) for name, weight in self._weights.items()}
+        names = {inputs[name]: name for name in self._stacked}
+        scans = []
+
+        def on_scan(number: int, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+            sources = {k: x for k, x in self.sources.items() if x is not None and x.scan == number}
+            scan = LayerScan(number, eqn, operands, names, sources)
+            result = scan.run(to_step)
+            scans.append((scan, result))
+            return result.outputs
+
+        out = gradient_scans.replay(
+            self._traced.jaxpr, self._traced.consts, list(inputs.values()), names, on_scan
+        )
+        results = interpreter.values_of(out)
+        value_count = self._value_structure.num_leaves
+        value = self._value_structure.unflatten(results[:value_count])
+        return _Pass(value, dict(zip(inputs, results[value_count:], strict=True)), scans)
+
+
 def _step(
-    value_and_grad: Callable[[list[jax.Array]], tuple[Tree, list[jax.Array]]],
+    value_and_grad: _ValueAndGrad,
     tx: PerLayer,
     params: Tree,
     opt_state: Tree,
     max_norm: Scalar | None,
 ) -> tuple[list[jax.Array], Tree, Tree, jax.Array]:
     """Returns the new weights, the new state, the value and the gradient's norm."""
-    leaves = Leaves(params)
-    weights = dict(zip(leaves.names, leaves.arrays(), strict=True))
     stack_parts, rest = _parts(tx, params, opt_state)
     stacked = [name for part in stack_parts for name in Leaves(part.params).names]
-    traced, (value_shape, _) = jax.make_jaxpr(value_and_grad, return_shape=True)(leaves.arrays())
-    sources = gradient_scans.find(traced.jaxpr, traced.consts, weights, stacked)
+    program = _Program(value_and_grad, params, stacked)
 
-    stacks = []
+    stacks = {}
     all_shares = []
     for part in stack_parts:
-        stack = Stack(part.tx, cast(StackState, part.state.inner_state), extra={})
+        stack = Stack(part.tx, cast(StackState, part.state), extra={})
         require_depth(stack, len(Leaves(part.params).arrays()[0]))
-        stacks.append(stack)
-        all_shares += shares.divide(stack, Leaves(part.params), sources)
+        stacks[part.labels] = stack
+        all_shares += shares.divide(stack, Leaves(part.params), program.sources)
 
-    inputs = {name: Node(weight) for name, weight in weights.items()}
-    stacked_names = {inputs[name]: name for name in stacked}
-    new_arrays = {stack: {} for stack in stacks}
-    squares = []
-    waiting: list[tuple[LayerScan, list[shares.Share]]] = []
-
-    def keep(own_shares: list[shares.Share], all_held: list[shares.Held]) -> None:
-        for share, held in zip(own_shares, all_held, strict=True):
-            weights.update(held.weights)
-            new_arrays[share.stack].update(held.arrays)
-
-    def on_scan(number: int, eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
-        own_sources = {k: x for k, x in sources.items() if x is not None and x.scan == number}
-        own_shares = [share for share in all_shares if share.scan == number]
-        scan = LayerScan(eqn, operands, stacked_names, own_sources)
-        if max_norm is None:
-            result = scan.run(own_shares)
-            keep(own_shares, result.held)
-        else:  # No layer can be stepped until all have been measured.
-            result = scan.run()
-            waiting.append((scan, own_shares))
-        squares.append(result.square)
-        return result.outputs
-
-    out = gradient_scans.replay(
-        traced.jaxpr, traced.consts, list(inputs.values()), stacked_names, on_scan
-    )
-    value_structure = jax.tree.structure(value_shape)
-    results = interpreter.values_of(out)
-    value = value_structure.unflatten(results[: value_structure.num_leaves])
-    gradients = dict(zip(leaves.names, results[value_structure.num_leaves :], strict=True))
-
+    first_pass = program.run(all_shares if max_norm is None else ())
     rest_leaves = Leaves(rest.params)
-    rest_grads = [gradients[name] for name in rest_leaves.names]
+    rest_grads: list[Leaf] = [first_pass.gradients[name] for name in rest_leaves.names]
     rest_squares = norms.sums_of_squares(rest_grads)
-    norm = norms.norm([*squares, *rest_squares])
+    norm = norms.norm([*(result.square for _, result in first_pass.scans), *rest_squares])
+    clip = None if max_norm is None else Clip(clip_factor(norm, max_norm), jnp.isfinite(norm))
 
-    clip = None
-    if max_norm is not None:
-        clip = Clip(clip_factor(norm, max_norm), jnp.isfinite(norm))
-    updates, rest_state = _update_rest(
-        rest, Measured(rest_leaves, [*rest_grads], rest_squares), clip
-    )
-    for name, move in zip(rest_leaves.names, rest_leaves.matching(updates), strict=True):
-        weights[name] = jnp.asarray(optax.apply_updates(weights[name], move))
+    updates, rest_state = _update_rest(rest, Measured(rest_leaves, rest_grads, rest_squares), clip)
+    weights = {}
+    for name, weight, move in zip(
+        rest_leaves.names, rest_leaves.arrays(), rest_leaves.matching(updates), strict=True
+    ):
+        weights[name] = jnp.asarray(optax.apply_updates(weight, move))
+    new_state = _with_part(opt_state, rest.labels, rest_state)
 
-    for scan, own_shares in waiting:
-        if own_shares:
-            keep(own_shares, scan.run(own_shares, clip).held)
-
-    new_states = {id(rest.state): optax.MaskedState(rest_state)}
-    for part, stack in zip(stack_parts, stacks, strict=True):
-        new_states[id(part.state)] = optax.MaskedState(stack.with_arrays(new_arrays[stack]))
-    new_state = jax.tree.map(
-        lambda old: new_states[id(old)], opt_state, is_leaf=lambda x: id(x) in new_states
-    )
-    return list(weights.values()), new_state, value, norm
+    arrays = {stack: {} for stack in stacks.values()}
+    for scan, result in first_pass.scans:
+        if clip is not None and scan.sources:
+            result = scan.run(all_shares, clip)
+        for share in result.shares:
+            weights |= share.held.weights
+            arrays[share.stack] |= share.held.arrays
+    for labels, stack in stacks.items():
+        new_state = _with_part(new_state, labels, stack.with_arrays(arrays[stack]))
+    return [weights[name] for name in Leaves(params).names], new_state, first_pass.value, norm
 
 
 def _update_rest(rest: _Part, grads: Measured, clip: Clip | None) -> tuple[Tree, Tree]:
-    state = rest.state.inner_state
     if clip is None:
-        return rest.tx.update(grads.leaves.replace(grads.values), state, rest.params)
+        return rest.tx.update(grads.leaves.replace(grads.values), rest.state, rest.params)
     clipped = Measured(
         leaves=grads.leaves,
         values=[scaled(g, clip.factor) for g in grads.values],
         squares=[square * clip.factor**2 for square in grads.squares],
     )
-    return update_unless(~clip.is_finite, rest.tx, clipped, state, rest.params, {})
+    return update_unless(~clip.is_finite, rest.tx, clipped, rest.state, rest.params, {})

@@ -6,7 +6,7 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._arguments import check_alias, check_number
+from optaxx._arguments import check_number
 from optaxx._optimizers.decays import decays
 from optaxx._rules.adagrad import scale_by_adagrad
 from optaxx._rules.learning_rate import scale_by_learning_rate
@@ -41,7 +41,7 @@ def sgd(
         learning_rate: A rate or a schedule.
         momentum: The velocity's rate, or `None` for no velocity.
         nesterov: Whether to look one step ahead. It needs `momentum`.
-        accumulator_dtype: Optax's name for `state_dtype`, which it replaces.
+        accumulator_dtype: Optax's name for `state_dtype`.
         dampening: The share of each gradient that is left out. It needs `momentum`.
         weight_decay: Decoupled decay, which follows the learning rate. It may be a schedule.
         l2_decay: L2 regularisation, added to the gradient.
@@ -62,9 +62,9 @@ def sgd(
     """
     before, after = decays(weight_decay, l2_decay, l1_decay, mask)
     if accumulator_dtype is not None:
-        theirs = formats.requested(accumulator_dtype, "accumulator_dtype").dtype
-        ours = formats.requested(state_dtype).dtype
-        state_dtype = check_alias("state_dtype", ours, "accumulator_dtype", theirs)
+        if state_dtype is not None:
+            raise ValueError("accumulator_dtype and state_dtype are one setting. Pass only one.")
+        state_dtype = formats.requested(accumulator_dtype, "accumulator_dtype").dtype
     if momentum is not None:
         rule = scale_by_momentum(
             momentum, nesterov=nesterov, dampening=dampening, state_dtype=state_dtype

@@ -14,7 +14,7 @@ from optaxx._dtypes import widen
 from optaxx._precision.skipping import guarded_init, guarded_update
 from optaxx._state import forgotten_calls, search
 from optaxx._state.classes import LossScaleState, SkipState, StaticScaleState
-from optaxx._state.microbatches import Microbatch
+from optaxx._state.microbatches import has_gradient
 from optaxx._state.order_check import check_order
 from optaxx._state.state_check import check_state
 from optaxx._state.wrapping import as_inner, transformation
@@ -100,8 +100,7 @@ def dynamic_loss_scale(
         updates, skip_state = guarded_update(
             checked, updates, state.skip_state, params, extra, unscale=1 / scale
         )
-        batch = Microbatch.bound_for(state.skip_state, extra)
-        counts = batch.weight > 0 if batch else True  # One of weight 0 says nothing of the scale.
+        counts = has_gradient(state.skip_state, extra)
         good = jnp.where(skip_state.skipped, 0, state.good_steps + jnp.int32(counts))
         grow = counts & (good >= interval)
         stuck = skip_state.skipped & (scale <= jnp.float32(low))

@@ -16,7 +16,6 @@ from optaxx._hints.derived_weights import DERIVATIONS
 from optaxx._hints.skipped_step import Skip
 from optaxx._state import link_order, steps
 from optaxx._state.classes import MasterState, RoundingState
-from optaxx._state.microbatches import fill_absent
 from optaxx._state.order_check import check_order
 from optaxx._state.placement import init_at_once
 from optaxx._state.wrapping import Inner, Transformation, as_inner, transformation
@@ -25,7 +24,8 @@ from optaxx._storage.precise_weights import Weight, wide_copy
 from optaxx._storage.rounded_updates import follow_rows
 from optaxx._storage.rounding_noise import CountAndRows
 from optaxx._tables.arithmetic import map_values
-from optaxx._tables.indexed_slices import Leaf, is_sparse
+from optaxx._tables.indexed_slices import is_sparse
+from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, per_weight
 from optaxx._types import Tree
 
@@ -133,56 +133,47 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
     def update(
         updates: Tree, state: MasterState | RoundingState, params: Tree = None, **extra: object
     ) -> tuple[Tree, MasterState | RoundingState]:
-        updates, extra = fill_absent(updates, state.inner_state, params, extra)
         grads = Leaves(updates, params)
+        grads.weights(wrapper_name)  # Raises if there are none.
         skip = Skip.of(state)
-        values = grads.weights(wrapper_name)
-        extras = grads.optional(precise_weights.extras_in(state))
-
-        narrow: dict[int, Weight] = {}  # By the place of the leaf.
-        for i, weight in enumerate(map(Weight, values, extras)):
-            if bits > 16 and is_half(weight.value) and weight.extra is None:
-                raise ValueError(
-                    f"{grads.names[i]!r} is {weight.value.dtype} now, but was wider at init, "
-                    "so it has no master copy. Cast the weights before init."
-                )
-            if is_half(weight.value) or weight.extra is not None:
-                narrow[i] = weight
+        narrow = _narrow_weights(params, state, needs_extras=bits > 16)
 
         # The inner optimizer steps the precise weights, and knows nothing of half precision.
-        precise = list(values)
-        derivations = []
-        for i, weight in narrow.items():
-            precise[i] = weight.precise()
-            derivations.append((precise[i], Partial(Weight.precise, weight)))
+        precise = {name: weight.precise() for name, weight in narrow.items()}
+        derivations = [(precise[name], Partial(Weight.precise, x)) for name, x in narrow.items()]
         wide_grads = grads.replace(map_values(widen, g) for g in grads)
         with DERIVATIONS.holding(derivations):
             out, inner_state = inner.update(
-                wide_grads, state.inner_state, grads.replace(precise, params), **extra
+                wide_grads, state.inner_state, paths.updated(params, precise), **extra
             )
 
         # Each step becomes the distance from the stored weight to the new precise one, which
         # `apply_updates` then rounds.
-        moves: list[Leaf] = list(grads.of(out, "update"))
+        inner_steps = Leaves(out, params)
+        moves = dict(zip(inner_steps.names, inner_steps, strict=True))
+        extras = {}
         last_target = None
-        for i, weight in narrow.items():
-            seed = functools.partial(precise_weights.seed, state, grads.names[i])
-            step = moves[i]
+        for name in [name for name in moves if name in narrow]:
+            step = moves[name]
+            weight = narrow[name]
+            seed = functools.partial(precise_weights.seed, state, name)
             if is_sparse(step):
-                moves[i], extras[i] = follow_rows(step, weight, seed, skip)
-                continue
-            # A skipped step leaves the same precise weight, in a form that needs no old buffer.
-            target = weight.rounded(skip.keep(precise[i] + step, precise[i]), step, seed())
-            if bits == 24 and isinstance(state, RoundingState) and target.size:
-                target = _in_turn(target, last_target, CountAndRows.of(state.count).count)
-                last_target = target
-            new = weight.holding(target)
-            moves[i] = distance(new.value, weight.value)
-            extras[i] = new.extra
+                moves[name], extras[name] = follow_rows(step, weight, seed, skip)
+            else:
+                # A skipped step leaves the same precise weight, in a form that needs no old buffer.
+                target = weight.rounded(
+                    skip.keep(precise[name] + step, precise[name]), step, seed()
+                )
+                if bits == 24 and isinstance(state, RoundingState) and target.size:
+                    target = _in_turn(target, last_target, CountAndRows.of(state.count).count)
+                    last_target = target
+                new = weight.holding(target)
+                moves[name] = distance(new.value, weight.value)
+                extras[name] = new.extra
+            link_order.note_final(wrapper_name, [moves[name]], is_rounded=True)
 
-        link_order.note_final(wrapper_name, [moves[i] for i in narrow], is_rounded=True)
-        out = grads.replace(moves, out)
-        new_extras = grads.replace(extras, precise_weights.extras_in(state))
+        out = inner_steps.replace(moves.values())
+        new_extras = paths.updated(precise_weights.extras_in(state), extras)
         if isinstance(state, MasterState):
             return out, skip.handled(MasterState(new_extras, inner_state), "master")
 
@@ -194,6 +185,24 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
         return out, skip.handled(new_state, "correction")
 
     return transformation(init, update)
+
+
+def _narrow_weights(
+    params: Tree, state: MasterState | RoundingState, *, needs_extras: bool
+) -> dict[str, Weight]:
+    """Returns the weights that are in half precision, or were at `init`, by path."""
+    weights = Leaves(params)
+    extras = weights.optional(precise_weights.extras_in(state))
+    narrow = {}
+    for name, value, extra in zip(weights.names, weights.arrays(), extras, strict=True):
+        if needs_extras and is_half(value) and extra is None:
+            raise ValueError(
+                f"{name!r} is {value.dtype} now, but was wider at init, so it has no master copy. "
+                "Cast the weights before init."
+            )
+        if is_half(value) or extra is not None:
+            narrow[name] = Weight(value, extra)
+    return narrow
 
 
 def _in_turn(target: jax.Array, last_target: jax.Array | None, count: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from optaxx._dtypes import is_float8
 from optaxx._hints import known_norms
 from optaxx._hints.skipped_step import Skip
 from optaxx._state.classes import SkipState
-from optaxx._state.microbatches import Microbatch
+from optaxx._state.microbatches import Microbatch, has_gradient
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import Inner, as_inner, transformation
 from optaxx._storage import formats
@@ -82,14 +82,12 @@ def guarded_update(
 ) -> tuple[Tree, SkipState]:
     """Runs `inner` on `updates * unscale`, and undoes it if they are not finite."""
     leaves = Leaves(updates, params)
-    batch = Microbatch.bound_for(state.inner_state, extra)
     raw = [coalesced(g) for g in leaves]
     squares = [square * unscale * unscale for square in norms.sums_of_squares(raw)]
     norm = norms.norm([*itertools.compress(squares, leaves.are_gradients)])
-    overflow = ~jnp.isfinite(norm)
-    if batch:  # One of weight 0 has no gradient to judge.
-        overflow &= batch.weight > 0
-        norm = jnp.where(batch.weight > 0, norm, state.grad_norm)
+    is_judged = has_gradient(state.inner_state, extra)
+    overflow = ~jnp.isfinite(norm) & is_judged
+    norm = jnp.where(is_judged, norm, state.grad_norm)
 
     grads = Measured(leaves, leaves.only_gradients(scaled(g, unscale) for g in raw), squares)
     out, inner_state = update_unless(overflow, inner, grads, state.inner_state, params, extra)

@@ -15,7 +15,7 @@ from optaxx._hints.skipped_step import Skip
 from optaxx._precision.skipping import Measured, update_unless
 from optaxx._state.classes import SpikeState
 from optaxx._state.classes.precision import MOST_SEEN, NormHistory
-from optaxx._state.microbatches import Microbatch
+from optaxx._state.microbatches import has_gradient
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._storage import formats
@@ -96,9 +96,7 @@ def skip_spikes(
         judged = list(itertools.compress(merged, leaves.are_gradients))
         judged_squares = list(itertools.compress(squares, leaves.are_gradients))
         norm = norms.norm(judged_squares).astype(jnp.float32)
-        batch = Microbatch.bound_for(state.inner_state, extra)
-        if batch:
-            norm = jnp.where(batch.weight > 0, norm, 0)
+        norm = jnp.where(has_gradient(state.inner_state, extra), norm, 0)
 
         # A norm that overflows is a spike, unless an entry is itself infinite. A guard outside that
         # has measured these very gradients has caught that already.

@@ -6,10 +6,10 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._arguments import check_boolean, check_epsilon, check_number
+from optaxx._arguments import check_boolean, check_choice, check_epsilon, check_number
 from optaxx._dtypes import abs_square, like, root
 from optaxx._rules.elementwise import Step, elementwise
-from optaxx._rules.eps_placement import check_placement
+from optaxx._rules.resting import on_listed_rows
 from optaxx._state.classes import AdagradState
 from optaxx._storage.formats import Slot
 from optaxx._trees import masks
@@ -65,7 +65,7 @@ def scale_by_adagrad(
     """
     start = check_number("initial_accumulator_value", initial_accumulator_value, at_least=0)
     eps = check_epsilon(eps)
-    place = check_placement(eps_placement, "moment", "denominator")
+    place = check_choice("eps_placement", eps_placement, ("moment", "denominator"))
 
     def direction(step: Step) -> jax.Array:
         (total,) = step.new
@@ -82,5 +82,10 @@ def scale_by_adagrad(
     slots = {"sum_of_squares": slot}
     stacked = masks.check("stacked", stacked)
     return elementwise(
-        AdagradState, slots, lambda t: direction, state_dtype, rests=True, stacked=stacked
+        AdagradState,
+        slots,
+        lambda t: direction,
+        state_dtype,
+        on_sparse=on_listed_rows,
+        stacked=stacked,
     )

@@ -6,13 +6,11 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._arguments import check_decay_rate, check_epsilon, check_optional, is_zero
+from optaxx._arguments import check_choice, check_decay_rate, check_epsilon, check_optional, is_zero
 from optaxx._dtypes import like, root
 from optaxx._rules import moments
 from optaxx._rules.elementwise import Formula, Step
-from optaxx._rules.eps_placement import check_placement
 from optaxx._state.classes import AdamState
-from optaxx._state.classes.late_weights import SecondMoment
 from optaxx._types import Scalar
 
 
@@ -68,7 +66,7 @@ def scale_by_adam(
     b2 = check_decay_rate("b2", b2)
     eps = check_epsilon(eps)
     under_root = check_optional("eps_root", eps_root, 0)
-    place = check_placement(eps_placement, "denominator", "before_correction")
+    place = check_choice("eps_placement", eps_placement, ("denominator", "before_correction"))
 
     def formula_at(t: jax.Array) -> Formula:
         mean = moments.corrected_mean(b1, t if bias_correction else None, nesterov=nesterov)
@@ -76,12 +74,11 @@ def scale_by_adam(
         floor = eps * c2**0.5 if place == "before_correction" else eps
 
         def direction(step: Step) -> jax.Array:
-            m = mean(step)
-            nu = SecondMoment(step.new[1])
-            v = nu.value() * like(c2, nu.stored)
+            _, nu = step.new
+            v = nu * like(c2, nu)
             if not is_zero(under_root):
                 v += like(under_root, v)
-            return m / nu.limited(root(v) + like(floor, v), least=abs(m))
+            return mean(step) / (root(v) + like(floor, v))
 
         return direction
 

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optaxx._arguments import check_decay_rate, check_epsilon
+from optaxx._arguments import check_choice, check_decay_rate, check_epsilon
 from optaxx._dtypes import like
 from optaxx._rules import moments
 from optaxx._rules.elementwise import Formula, Step, elementwise
-from optaxx._rules.eps_placement import check_placement
 from optaxx._state.classes import AdamaxState
 from optaxx._storage.formats import Slot
 from optaxx._types import Scalar
@@ -61,7 +60,7 @@ def scale_by_adamax(
     b1 = check_decay_rate("b1", b1)
     b2 = check_decay_rate("b2", b2)
     eps = check_epsilon(eps)
-    chosen = check_placement(eps_placement, "moment", "gradient", "denominator")
+    chosen = check_choice("eps_placement", eps_placement, ("moment", "gradient", "denominator"))
 
     def add_eps(x: jax.Array, place: str) -> jax.Array:
         return x + like(eps, x) if place == chosen else x

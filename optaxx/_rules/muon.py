@@ -112,7 +112,7 @@ def scale_by_muon(
         lambda t: moments.corrected_mean(beta, t, nesterov=nesterov),
         state_dtype,
         settings=lambda: {"beta": jnp.array(beta, jnp.float32)},
-        own_dtypes={"mu": ("mu_dtype", mu_dtype)},
+        mu_dtype=mu_dtype,
     )
     momentum = as_inner("momentum", rule)
 

@@ -12,7 +12,6 @@ from optaxx._dtypes import like, root
 from optaxx._rules import moments
 from optaxx._rules.elementwise import Formula, Step
 from optaxx._state.classes import RAdamState
-from optaxx._state.classes.late_weights import SecondMoment
 from optaxx._types import Scalar
 
 
@@ -74,13 +73,11 @@ def scale_by_radam(
         least = under_root * moments.bias(b2, t)
 
         def direction(step: Step) -> jax.Array:
-            m = mean(step)
-            nu = SecondMoment(step.new[1])
-            v = nu.value()
+            _, v = step.new
             if not is_zero(under_root):
                 v += like(least, v)
-            divisor = nu.limited(root(v) + like(eps, v), least=like(r, v) * abs(m))
-            return m * jnp.where(r > 0, like(r, v) / divisor, 1)
+            divisor = root(v) + like(eps, v)
+            return mean(step) * jnp.where(r > 0, like(r, v) / divisor, 1)
 
         return direction
 

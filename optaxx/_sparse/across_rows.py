@@ -9,25 +9,28 @@ A state cannot declare any of this, since a link such as `clip_by_block_rms` has
 function is traced with a number of rows that no other axis has, by which its rows can be followed.
 """
 
+import functools
+import itertools
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from optaxx._dtypes import is_float, shape_of
-from optaxx._sparse import divisors
-from optaxx._types import Shape, Tree
-
-Arrays: TypeAlias = Sequence[jax.Array | jax.ShapeDtypeStruct]
+from optaxx._backends import dataflow
+from optaxx._dtypes import shape_of
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Shape, T, Tree
 
 _PRIMES = 30_011, 40_009, 50_021, 60_013, 70_001, 80_021
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond"}
 _FACTORISATIONS = {"geqrf", "qr", "svd", "triangular_solve"}
 _SCANS = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _CUTS = {"dynamic_slice", "slice", "split"}
+_KEEPS_ZEROS = {"abs", "add", "convert_element_type", "max", "sqrt", "square", "sub"}
 # These keep rows apart if their results still have them.
 _ROW_BY_ROW = frozenset(
     re.findall(
@@ -44,39 +47,54 @@ _ROW_BY_ROW = frozenset(
 )
 
 
-class Argument(NamedTuple):
-    """The gradients, the weights or the state, as a list in which some arrays will be blocks."""
+class Block(NamedTuple):
+    """An argument that is some rows of a table."""
 
-    arrays: Arrays
-    row_axes: Mapping[int, int]  # By the place of each of those.
+    table: jax.ShapeDtypeStruct
+    axis: int
 
-
-class Findings(NamedTuple):
-    """What a function does with its blocks."""
-
-    keeps_rows_apart: bool
-    divisors: frozenset[int] = frozenset()  # The blocks of state that only divide the updates.
+    def with_rows(self, rows: int) -> jax.ShapeDtypeStruct:
+        shape = list(self.table.shape)
+        shape[self.axis] = rows
+        return jax.ShapeDtypeStruct(shape, self.table.dtype)
 
 
-def examine(
-    updates_and_state: Callable[[Arrays, Arrays, Arrays], tuple[Tree, Tree]],
-    gradients: Argument,
-    weights: Argument,
-    state: Argument,
-) -> Findings:
-    """Traces a step, and raises if blocks of rows cannot stand in for its tables."""
-    if not gradients.row_axes:
-        return Findings(keeps_rows_apart=True)
-    arguments = gradients, weights, state
-    rows, other_rows = _unused_primes(arguments)[:2]
+def keeps_rows_apart(
+    updates_of: Callable[[dict[str, jax.Array], T], Tree],
+    gradients: dict[str, Block],
+    weights_and_state: Tree,
+    shapes: Iterable[Shape],
+) -> bool:
+    """Returns whether each row's update depends on that row alone.
+
+    It raises if blocks of rows cannot stand in for the tables at all.
+
+    Args:
+        updates_of: Takes a step, given arrays in place of the next two arguments.
+        gradients: The tables' gradients.
+        weights_and_state: A tree of the other blocks.
+        shapes: Those of all the arrays that the step reads.
+    """
+    if not gradients:
+        return True
+    lengths = tuple(itertools.chain(*shapes))
+    rows, other_rows = [prime for prime in _PRIMES if not _has_rows(lengths, prime)][:2]
+
+    def traced(rows: int) -> Jaxpr:
+        blocks = gradients, weights_and_state
+        stand_ins = jax.tree.map(
+            lambda x: x.with_rows(rows), blocks, is_leaf=lambda x: isinstance(x, Block)
+        )
+        return jax.make_jaxpr(lambda *x: list(Leaves(updates_of(*x))))(*stand_ins).jaxpr
+
     try:
-        jaxpr = _traced(updates_and_state, arguments, rows)
+        jaxpr = traced(rows)
     except jax.errors.JAXTypeError:  # It branches on values in Python, and so runs only eagerly.
-        return Findings(keeps_rows_apart=False)
+        return False
 
     # The gradient is zero outside its block, so a product over its rows alone loses nothing.
-    weights_and_state = set(jaxpr.invars[len(gradients.row_axes) :])
-    reads_more = any(_reads(eqn, weights_and_state) for eqn in jaxpr.eqns)
+    others = set(jaxpr.invars[len(gradients) :])
+    reads_more = any(_reads(eqn, others) for eqn in jaxpr.eqns)
     for eqn in _equations(jaxpr):
         if _goes_by_position(eqn, rows) or (reads_more and _multiplies_rows(eqn, rows)):
             raise ValueError(
@@ -87,8 +105,7 @@ def examine(
             )
 
     # A constant that changes with the number of rows can only have been computed from it.
-    other_jaxpr = _traced(updates_and_state, arguments, other_rows)
-    if _constants(jaxpr) != _constants(other_jaxpr):
+    if _constants(jaxpr) != _constants(traced(other_rows)):
         raise ValueError(
             "A transformation inside lazy takes a mean over a table's rows, as Adafactor and "
             "clip_by_block_rms do, or uses their number in another way. The result would depend "
@@ -97,38 +114,36 @@ def examine(
         )
 
     if all(_keeps_rows_apart(eqn, rows) for eqn in _equations(jaxpr)):
-        return Findings(keeps_rows_apart=True)
-    return Findings(False, divisors.among_last_arguments(jaxpr, sorted(state.row_axes)))
+        return True
+    padding = [0.0] * len(jaxpr.invars)
+    dataflow.follow(jaxpr, padding, _known_value, functools.partial(_value_in_padding, rows))
+    return False
 
 
-def _unused_primes(arguments: Sequence[Argument]) -> list[int]:
-    lengths = set()
-    for argument in arguments:
-        for array in argument.arrays:
-            lengths.update(shape_of(array))
-    return [prime for prime in _PRIMES if not _has_rows(tuple(lengths), prime)]
+def _known_value(var: Var | Literal) -> float:
+    return 0.0 if isinstance(var, Literal) and not np.any(var.val) else 1.0
 
 
-def _traced(
-    fn: Callable[..., tuple[Tree, Tree]], arguments: Sequence[Argument], rows: int
-) -> Jaxpr:
-    """Returns the program for blocks of this many rows. Its results are the updates."""
-    all_blocks = []
-    for arrays, row_axes in arguments:
-        blocks = {}
-        for place, axis in row_axes.items():
-            shape = list(arrays[place].shape)
-            shape[axis] = rows
-            blocks[place] = jax.ShapeDtypeStruct(shape, arrays[place].dtype)
-        all_blocks.append(blocks)
-
-    def updates(all_blocks: list[dict[int, jax.Array]]) -> list[jax.Array]:
-        lists = []
-        for argument, blocks in zip(arguments, all_blocks, strict=True):
-            lists.append([blocks.get(place, x) for place, x in enumerate(argument.arrays)])
-        return [x for x in jax.tree.leaves(fn(*lists)[0]) if is_float(x)]
-
-    return jax.make_jaxpr(updates)(all_blocks).jaxpr
+def _value_in_padding(rows: int, eqn: JaxprEqn, operands: list[float]) -> float:
+    """Follows the zeros of padding through a step. It gives 0, NaN, or 1 for any other value."""
+    name = eqn.primitive.name
+    has_nan = any(map(math.isnan, operands))
+    if has_nan and not _keeps_rows_apart(eqn, rows):
+        raise ValueError(
+            "A rule inside lazy divides by its state with no eps, and then a norm is taken over "
+            "the rows. A repeated id leaves a row of zeros, whose NaN would spread to all. Give "
+            "the rule an eps above 0."
+        )
+    if name in ("div", "rsqrt") and operands[-1] == 0:
+        return math.nan
+    if name in ("pow", "integer_pow") and operands[0] == 0:
+        exponent = eqn.params["y"] if name == "integer_pow" else getattr(eqn.invars[1], "val", 1)
+        return math.nan if np.any(exponent < 0) else 0.0
+    if name == "select_n":  # As in `where(nu > 0, rsqrt(nu), 0)`.
+        return math.nan if all(map(math.isnan, operands[1:])) else 1.0
+    if has_nan or name in ("mul", "div"):
+        return math.prod(operands)
+    return max(operands) if name in _KEEPS_ZEROS else 1.0
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

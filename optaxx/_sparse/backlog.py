@@ -24,7 +24,6 @@ import numpy as np
 from optaxx._backends import scheduling
 from optaxx._dtypes import finite_part, like, root
 from optaxx._state.classes import DeferredAdamState, DeferredState
-from optaxx._state.classes.late_weights import SecondMoment
 from optaxx._tables import gather_scatter
 from optaxx._trees.leaves import as_dict
 from optaxx._types import Scalar
@@ -105,8 +104,13 @@ def advance_momentum(
 class AdamEntry(NamedTuple):
     """Some idle steps of AdamW. The ring has one for leaves without decay, and one for the rest.
 
-    The steps add up to `m * sum(a / (sqrt(v)*s + eps))`, where `a` and `s` depend on the step
-    alone. The entry keeps that sum for three sizes of `sqrt(v)`, and interpolates between them.
+    On its `k`th idle step, a row with moments `m` and `v` moves by `-m * a_k / (r*s_k + eps)`,
+    where `r = sqrt(v)`. The factors `a_k` and `s_k` hold the rate, the betas' powers and the bias
+    corrections, and are the same for all rows. Only `eps` keeps `r` from being taken out of the sum
+
+        S(r) = sum(a / (r*s + eps))
+
+    So the entry keeps what is needed for three sizes of `r`, and `_divisor` interpolates.
     """
 
     decay: jax.Array  # The product of the weight's factors, less 1.
@@ -141,19 +145,32 @@ class AdamEntry(NamedTuple):
         )
 
     def settle(self, w: jax.Array, m: jax.Array, v: jax.Array, eps: Scalar) -> Change:
+        size = jnp.maximum(root(abs(v)), np.finfo(np.float32).tiny)
+        change = self.decay * w - m * self.far_above / self._divisor(size, eps)
+        return change, (self.b1 * m, self.b2 * v)
+
+    def _divisor(self, r: jax.Array, eps: Scalar) -> jax.Array:
+        """Returns the `r + eps*y` for which `S(r) = far_above / (r + eps*y)`.
+
+        For a single step, `y` is the constant `1/s`. For more it rises slowly with `r`, and it
+        matters less the larger `r` is. Two of its values follow from the sums that are kept:
+
+            r = 0              S = far_below / eps     y = far_above / far_below
+            r = _MIDDLE * eps  S = between / eps       y = far_above / between - _MIDDLE
+
+        The curve `y = least + rise * r / (r + eps*least)` is fitted through both.
+        """
         # With no steps to sum, these values keep the divisor above zero.
         is_empty = self.between == 0
         below = jnp.where(is_empty, 1, self.far_below)
         between = jnp.where(is_empty, 1 / (_MIDDLE + 1), self.between)
         above = jnp.where(is_empty, 1, self.far_above)
 
-        # The sum is `far_above / (sqrt(v) + eps*y)`, for a `y` that rises slowly with `v`.
-        size = jnp.maximum(root(SecondMoment(v).value()), np.finfo(np.float32).tiny)
         least = above / below
-        rise = (above / between - _MIDDLE - least) * (1 + least / _MIDDLE)
-        y = least + rise * size / (size + eps * least)
-        change = self.decay * w - m * self.far_above / (size + eps * y)
-        return change, (self.b1 * m, self.b2 * v)
+        at_the_middle = above / between - _MIDDLE
+        rise = (at_the_middle - least) * (1 + least / _MIDDLE)
+        y = least + rise * r / (r + eps * least)
+        return r + eps * y
 
 
 NO_ADAM_STEPS = np.array([[0, 1, 1, 1, 0, 0, 0]] * 2)

@@ -1,42 +1,45 @@
-"""One update of the transformation inside `lazy`, on blocks of the tables' rows."""
+"""One update of the transformation inside `lazy`, on blocks of the tables' rows.
 
-from collections.abc import Mapping, Sequence
-from typing import cast
+Take a table of 1,000 x 8 under Adam, and a batch with three distinct ids:
+
+    gradient  IndexedSlices  ->  3 x 8  \\
+    weights   1,000 x 8      ->  3 x 8   |  inner.update  ->  an update of 3 x 8, and
+    mu, nu    1,000 x 8      ->  3 x 8  /                     rows to write back into mu and nu
+
+Dense leaves, and state that has no rows, such as a count, go in and come out whole. Tables go by
+their dotted path, and the arrays of the state by their path within it.
+"""
+
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
-from optaxx._dtypes import is_half, same_kind, shape_of, wide_dtype, widen
+from optaxx._dtypes import is_half, same_kind, shape_of, widen
 from optaxx._hints.derived_weights import weight_rows
 from optaxx._hints.skipped_step import Skip
 from optaxx._sparse import across_rows, table_state
-from optaxx._sparse.across_rows import Argument, Arrays
 from optaxx._state import base, forgotten_calls, search
 from optaxx._state.classes import CompactState, LazyState
-from optaxx._state.contents import Holds
 from optaxx._state.wrapping import Inner
 from optaxx._storage.rounding_noise import CountAndRows, RowIds, seeds_rounding
 from optaxx._tables import map_rows
-from optaxx._tables.indexed_slices import IndexedSlices, is_sparse, view_of
+from optaxx._tables.arithmetic import map_values
+from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse, view_of
 from optaxx._tables.views import View
 from optaxx._trees import paths, stacked_layers
 from optaxx._trees.leaves import Leaves
 from optaxx._types import Tree
 
-_Shaped = jax.Array | jax.ShapeDtypeStruct
+Arrays = dict[paths.Path, jax.Array]
+"""Some arrays of the inner state."""
 
 
 class BlockStep:
     """One update of the inner transformation, on whichever rows of the tables it is given.
 
-    A table is known by its place among the gradients, and an array of the state by its place among
-    the state's leaves.
-
     Attributes:
-        old: The arrays of the inner state before the step.
-        structure: That state's tree.
-        homes: For each array that belongs to a table, where it has that table's rows.
-        tables: The sparse gradients, by the rows that are to be stepped.
+        old: The inner state before the step.
         keeps_rows_apart: Whether each row's step depends on that row alone.
     """
 
@@ -44,179 +47,125 @@ class BlockStep:
         self,
         inner: Inner,
         grads: Leaves,
-        tables: dict[int, IndexedSlices],
+        tables: dict[str, IndexedSlices],
         state: LazyState,
-        params: Tree,
         extra: dict[str, object],
     ) -> None:
         self._inner = inner
         self._grads = grads
-        self._params = params
+        self._tables = tables
         self._extra = extra
         self._skip = Skip.of(state)
-        self._weights = [] if params is None else grads.weights("lazy")
+        self._weights = {}
+        if grads.params is not None:
+            self._weights = dict(zip(grads.names, grads.weights("lazy"), strict=True))
 
         # Our rules widen for themselves, and take half-precision norms faster.
         all_ours = all(search.within(state.inner_state, base.is_ours))
-        self._values = [g if all_ours or is_sparse(g) else widen(g) for g in grads]
+        self._gradients = {}
+        for name, g in zip(grads.names, grads, strict=True):
+            self._gradients[name] = g if all_ours or is_sparse(g) else widen(g)
 
-        self.old, self.structure = jax.tree.flatten(state.inner_state)
-        self._parts, self.homes, self.tables = table_state.examine(
-            inner, state.inner_state, grads, params, tables
-        )
-        self._seeds = {}
-        for place, part in enumerate(self._parts):
-            if seeds_rounding(part.field, params):
-                self._seeds[place] = part
-        self.keeps_rows_apart, self._divisors = self._examine_rows()
+        arrays, self._structure = jax.tree.flatten(state.inner_state)
+        parts, self._rows_in = table_state.examine(inner, state.inner_state, grads, tables)
+        self.old: Arrays = {part.path: x for part, x in zip(parts, arrays, strict=True)}
+        self._seeds = [part for part in parts if seeds_rounding(part.field, grads.params)]
+        self.keeps_rows_apart = self._examine_rows()
 
-    def guide(self, table: int) -> jax.Array | None:
+    def state_of(self, table: str) -> Arrays:
+        """Returns the arrays that have a table's rows."""
+        return {path: self.old[path] for path, at in self._rows_in.items() if at.table == table}
+
+    def largest_array_of(self, table: str) -> jax.Array | None:
         """Returns an array whose rows are on the devices that hold those of a table's state."""
-        arrays = [self.old[place] for place in self.places_of(table)]
-        if arrays:
-            return max(arrays, key=jnp.size)
-        return self._weights[table] if self._weights else None
+        return max(self.state_of(table).values(), key=jnp.size, default=self._weights.get(table))
 
-    def places_of(self, table: int) -> list[int]:
-        """Returns the places of the arrays that have a table's rows."""
-        return [place for place, home in self.homes.items() if home.table == table]
+    def as_state(self, arrays: Mapping[paths.Path, Tree]) -> Tree:
+        """Returns the inner state, with these arrays in place of the old."""
+        return self._structure.unflatten(arrays.get(path, x) for path, x in self.old.items())
 
-    def __call__(
-        self, blocks: dict[int, map_rows.Block], written: dict[int, jax.Array]
-    ) -> tuple[Tree, list[jax.Array]]:
-        """Returns the updates and the arrays of the new state.
+    def __call__(self, blocks: dict[str, map_rows.Block], written: Arrays) -> tuple[Leaves, Arrays]:
+        """Returns the updates and the new state.
 
         Args:
             blocks: The rows to step, and their gradients, for every table.
             written: The arrays into which earlier rounds have written their rows.
         """
-        old: list[jax.Array] = list(self.old)
-        for place, array in written.items():
-            old[place] = array
-        at = {}
-        for place, home in self.homes.items():
-            at[place] = blocks[home.table].rows.along(home.axis)
+        old = self.old | written
+        rows = {path: blocks[at.table].rows.along(at.axis) for path, at in self._rows_in.items()}
 
-        # Each table, and each array of its state, gives way to a block of its rows.
-        values = list(self._values)
-        weights = list(self._weights)
-        for table, block in blocks.items():
-            values[table] = block.values
-            if weights:
-                weights[table] = weight_rows(weights[table], block.rows)
-        arrays = list(old)
-        for place, rows in at.items():
-            arrays[place] = rows.take(old[place])
-        if not self.keeps_rows_apart:
-            arrays = self._with_harmless_padding(arrays, values, blocks)
-
-        state = self.structure.unflatten(self._with_row_ids(arrays, blocks))
+        gradients = {table: block.values for table, block in blocks.items()}
+        weights = {}
+        for table in blocks if self._weights else ():
+            weights[table] = weight_rows(self._weights[table], blocks[table].rows)
+        state_blocks = {path: own.take(old[path]) for path, own in rows.items()}
+        state = self.as_state(state_blocks | self._counts_with_ids(blocks))
         with self._skip.told_to(state) as undo:
-            updates, new_state = self._run(values, weights, state)
+            updates, new_state = self._run(gradients, weights, state)
 
-        new = self.structure.flatten_up_to(undo(new_state))
-        for place, array in enumerate(new):
-            if place in at:
-                _require_same_kind(old[place], array)
-                new[place] = at[place].put(old[place], array)
-            elif place in self._seeds:
-                new[place] = CountAndRows.of(array).count
-            elif is_half(old[place]):
-                new[place] = array.astype(old[place].dtype)
-        return updates, new
+        new = {}
+        for path, array in zip(old, self._structure.flatten_up_to(undo(new_state)), strict=True):
+            array = CountAndRows.of(array).count
+            if path in rows:
+                _require_same_kind(old[path], array)
+                array = rows[path].put(old[path], array)
+            new[path] = array.astype(old[path].dtype) if is_half(old[path]) else array
+        return Leaves(updates), new
 
     def _run(
-        self, values: Sequence[Tree], weights: Sequence[Tree], state: Tree
+        self, gradients: dict[str, jax.Array], weights: dict[str, jax.Array], state: Tree
     ) -> tuple[Tree, Tree]:
-        params = None if self._params is None else self._grads.replace(weights, self._params)
-        stacks = [
-            self._grads.names[table] for table, g in self.tables.items() if view_of(g).depth > 1
-        ]
+        """Calls the inner `update`, with these blocks in place of the tables."""
+        grads = self._grads.replace((self._gradients | gradients).values())
+        params = self._grads.params
+        if params is not None:
+            params = self._grads.replace((self._weights | weights).values(), params)
+        stacks = [table for table, g in self._tables.items() if view_of(g).depth > 1]
         with stacked_layers.without_layers(stacks), forgotten_calls.dense_on_purpose():
-            return self._inner.update(self._grads.replace(values), state, params, **self._extra)
+            return self._inner.update(grads, state, params, **self._extra)
 
-    def _examine_rows(self) -> across_rows.Findings:
-        def step(values: Arrays, weights: Arrays, arrays: Arrays) -> tuple[Tree, Tree]:
-            return self._run(values, weights, self.structure.unflatten(arrays))
+    def _examine_rows(self) -> bool:
+        def block(array: Leaf, table: str, axis: int) -> across_rows.Block:
+            flat_shape = View(array.shape, 0, view_of(self._tables[table]).depth).flat_shape
+            return across_rows.Block(jax.ShapeDtypeStruct(flat_shape, array.dtype), axis)
 
-        def flat(array: _Shaped, table: int) -> jax.ShapeDtypeStruct:
-            shape = View(array.shape, 0, view_of(self.tables[table]).depth).flat_shape
-            return jax.ShapeDtypeStruct(shape, array.dtype)
+        gradients = {}
+        weights = {}
+        for table, g in self._tables.items():
+            gradients[table] = block(map_values(widen, g), table, view_of(g).axis)
+            if table in self._weights:
+                weights[table] = block(self._weights[table], table, view_of(g).axis)
+        state = {path: block(self.old[path], *at) for path, at in self._rows_in.items()}
 
-        values = cast(list[_Shaped], list(self._values))
-        weights: list[_Shaped] = list(self._weights)
-        row_axes = {}
-        for table, g in self.tables.items():
-            row_axes[table] = view_of(g).axis
-            values[table] = jax.ShapeDtypeStruct(view_of(g).flat_shape, wide_dtype(g))
-            if weights:
-                weights[table] = flat(weights[table], table)
-        arrays: list[_Shaped] = list(self.old)
-        for place, home in self.homes.items():
-            arrays[place] = flat(arrays[place], home.table)
+        def updates_of(
+            gradients: dict[str, jax.Array], others: tuple[dict[str, jax.Array], Arrays]
+        ) -> Tree:
+            weights, state = others
+            return self._run(gradients, weights, self.as_state(state))[0]
 
-        return across_rows.examine(
-            step,
-            gradients=Argument(values, row_axes),
-            weights=Argument(weights, row_axes if weights else {}),
-            state=Argument(arrays, {place: home.axis for place, home in self.homes.items()}),
-        )
+        shapes = map(shape_of, [*self._grads, *self.old.values()])
+        return across_rows.keeps_rows_apart(updates_of, gradients, (weights, state), shapes)
 
-    def _with_row_ids(
-        self, arrays: Sequence[jax.Array], blocks: Mapping[int, map_rows.Block]
-    ) -> list[Tree]:
-        """Puts the rows' ids beside each count that seeds some rounding. See `rounding_noise`."""
-        ids = {}
-        for table, g in self.tables.items():
-            ids[table] = RowIds.of(blocks[table].rows, g.shape)
+    def _counts_with_ids(self, blocks: Mapping[str, map_rows.Block]) -> dict[paths.Path, Tree]:
+        """Returns each count that seeds some rounding, with the rows' ids. See `rounding_noise`."""
+        by_table = {
+            table: RowIds.of(blocks[table].rows, g.shape) for table, g in self._tables.items()
+        }
+        counts = {}
+        for count in self._seeds:
+            ids = by_table
+            if isinstance(count.field.state, CompactState):
+                ids = self._by_array(by_table, within=count.path[:-1])
+            counts[count.path] = CountAndRows(self.old[count.path], ids).as_field()
+        return counts
 
-        leaves: list[Tree] = list(arrays)
-        for place, part in self._seeds.items():
-            if isinstance(part.field.state, CompactState):
-                rows = self._by_array(ids, within=part.path[:-1])
-            else:
-                rows = {self._grads.names[table]: own for table, own in ids.items()}
-            leaves[place] = CountAndRows(arrays[place], rows).as_field()
-        return leaves
-
-    def _by_array(self, ids: Mapping[int, RowIds], within: paths.Path) -> dict[str, RowIds]:
+    def _by_array(self, by_table: Mapping[str, RowIds], within: paths.Path) -> dict[str, RowIds]:
         """Returns the ids of each block in one state, by the block's path within that state."""
-        rows = {}
-        for place, home in self.homes.items():
-            path = self._parts[place].path
+        ids = {}
+        for path, at in self._rows_in.items():
             if path[: len(within)] == within:
-                rows[paths.dotted(path[len(within) :])] = ids[home.table]
-        return rows
-
-    def _with_harmless_padding(
-        self, arrays: list[jax.Array], values: Sequence[Tree], blocks: dict[int, map_rows.Block]
-    ) -> list[jax.Array]:
-        """Gives the padding the state of a new row, but with no divisor of zero.
-
-        Padding reads as zeros. A rule with no `eps` makes 0/0 of those, and a norm then spreads
-        the NaN to the real rows. Our own rules always have an `eps`.
-        """
-        stock = [place for place in self.homes if not base.is_ours(self._parts[place].field.state)]
-        if not stock:
-            return arrays
-        zeros = self._grads.replace(map(jnp.zeros_like, jax.tree.leaves(values)), self._params)
-        fresh = paths.named(self._inner.init(zeros))
-
-        arrays = list(arrays)
-        for place in stock:
-            block = arrays[place]
-            filler = 1 if self._is_a_divisor(place) else fresh.get(self._parts[place].name, 0)
-            if shape_of(filler) not in ((), block.shape):
-                continue
-            table, axis = self.homes[place]
-            is_real = blocks[table].rows.ids < view_of(self.tables[table]).size
-            is_real = jnp.expand_dims(is_real, [d for d in range(block.ndim) if d != axis])
-            arrays[place] = jnp.where(is_real, block, jnp.asarray(filler, block.dtype))
-        return arrays
-
-    def _is_a_divisor(self, place: int) -> bool:
-        holds = self._parts[place].holds
-        return holds is Holds.SQUARES or (holds is Holds.UNKNOWN and place in self._divisors)
+                ids[paths.dotted(path[len(within) :])] = by_table[at.table]
+        return ids
 
 
 def _require_same_kind(old: jax.Array, new: jax.Array) -> None:

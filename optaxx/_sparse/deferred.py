@@ -14,7 +14,6 @@ from optaxx._rules import moments
 from optaxx._sparse import backlog, deferral
 from optaxx._sparse.backlog import NO_ADAM_STEPS, NO_MOMENTUM_STEPS, AdamEntry, Change, Moments
 from optaxx._state.classes import DeferredAdamState, DeferredState
-from optaxx._state.classes.late_weights import Betas, SecondMoment
 from optaxx._state.wrapping import transformation
 from optaxx._trees import masks
 from optaxx._trees.leaves import Leaves, as_dict, by_path, zeros
@@ -113,10 +112,6 @@ def deferred_adam(
     in closed form. That is exact where the gradients are far above `eps` or far below it, and a
     close interpolation between.
 
-    There is one exception. A row that `import_state` has added to a run has its first steps limited
-    to the rate. Here that limit also shrinks the idle steps that follow, so such a row may at first
-    move only half as far as under `adam`.
-
     Leaves with a dense gradient, or one by columns, get ordinary AdamW. This must be the last
     transformation in its chain.
 
@@ -187,19 +182,15 @@ def deferred_adam(
         count = optax.safe_increment(state.count)
         decay = decay_at(state.count)
         biases = tuple(moments.bias(b, count.astype(float)) for b in betas)
-        marks = state.saved_betas().marks_at(state.count)
 
         def rule(i: int, w: jax.Array, old: Moments, g: jax.Array) -> Change:
-            nu = SecondMoment(old[1])
             m = moments.average(old[0], g, b1)
-            v = moments.average(nu.value(), abs_square(g), b2)
+            v = moments.average(abs(old[1]), abs_square(g), b2)  # As in `moments.adam_like`.
             corrected_m = m * like(1 / biases[0], v)
-            # The limit goes into the moment, so that it also holds for the idle steps to come.
-            v = nu.limited(v, least=abs_square(corrected_m) * like(biases[1], v))
             direction = corrected_m / (root(v * like(1 / biases[1], v)) + like(eps, v))
             if decays[i]:
                 direction += like(decay, v) * finite_part(w)
-            return -like(rate, v) * direction, (m, nu.followed_by(v, marks))
+            return -like(rate, v) * direction, (m, v)
 
         without_and_with_decay = jnp.array([[0, decay]], state.ring.dtype)
         ring = AdamEntry(*jnp.unstack(state.ring, axis=-1))
@@ -209,7 +200,7 @@ def deferred_adam(
         )
         return out, new._replace(
             count=count,
-            betas=Betas.of(b1, b2, holds_marks=marks.held).stored,
+            betas=jnp.array(betas, jnp.float32),
             eps=jnp.array(eps, state.eps.dtype),
             decays=as_dict(state.decays) | flags(grads) or state.decays,
         )

@@ -8,7 +8,7 @@ import optax
 from optaxx._arguments import check_boolean
 from optaxx._dtypes import widen
 from optaxx._hints.skipped_step import Skip
-from optaxx._sparse.block_step import BlockStep
+from optaxx._sparse.block_step import Arrays, BlockStep
 from optaxx._state import forgotten_calls
 from optaxx._state.classes import LazyState
 from optaxx._state.order_check import check_order
@@ -79,63 +79,58 @@ def lazy(
         grads = Leaves(updates, params)
         forgotten_calls.require_sparse(updates)
         tables = {}
-        for place, g in enumerate(grads):
+        for name, g in zip(grads.names, grads, strict=True):
             if is_sparse(g):
-                tables[place] = _without_zero_rows(coalesced(g)) if skip_zero_rows else g
-        step = BlockStep(checked, grads, tables, state, params, extra)
+                tables[name] = _without_zero_rows(coalesced(g)) if skip_zero_rows else g
+        step = BlockStep(checked, grads, tables, state, extra)
 
         # A table that is split by row takes its step in rounds, further down. The first call
         # steps all the other leaves, with a block of padding in that table's place.
         split_tables = {}
         blocks = {}
         as_slices = {}
-        for table, g in step.tables.items():
-            guide = step.guide(table)
-            if step.keeps_rows_apart and guide is not None and map_rows.is_split(g, guide):
-                split_tables[table] = g, guide
+        for table, g in tables.items():
+            largest = step.largest_array_of(table)
+            if step.keeps_rows_apart and largest is not None and map_rows.is_split(g, largest):
+                split_tables[table] = g, largest
                 blocks[table], as_slices[table] = map_rows.at_once(map_rows.no_rows(g), None)
             else:
-                blocks[table], as_slices[table] = map_rows.at_once(g, guide)
+                blocks[table], as_slices[table] = map_rows.at_once(g, largest)
 
         out, arrays = step(blocks, written={})
-        outputs = Leaves(out)
-        moves = []
-        for place, x in enumerate(outputs.arrays()):
-            moves.append(as_slices[place](x) if place in tables else map_values(widen, x))
+        moves = {}
+        for name, x in zip(out.names, out.arrays(), strict=True):
+            moves[name] = as_slices[name](x) if name in tables else map_values(widen, x)
 
         if split_tables:
             slices, written = _in_rounds(step, blocks, split_tables)
-            for table, x in zip(split_tables, slices, strict=True):
-                moves[table] = x
-            for place, array in written.items():
-                arrays[place] = array
+            moves.update(zip(split_tables, slices, strict=True))
+            arrays.update(written)
 
-        new_state = LazyState(step.structure.unflatten(arrays))
-        return outputs.replace(moves), Skip.of(state).handled(new_state, "inner_state")
+        new_state = LazyState(step.as_state(arrays))
+        return out.replace(moves.values()), Skip.of(state).handled(new_state, "inner_state")
 
     return transformation(init, update)
 
 
 def _in_rounds(
     step: BlockStep,
-    blocks: dict[int, map_rows.Block],
-    split_tables: dict[int, tuple[IndexedSlices, jax.Array]],
-) -> tuple[list[IndexedSlices], dict[int, jax.Array]]:
+    blocks: dict[str, map_rows.Block],
+    split_tables: dict[str, tuple[IndexedSlices, jax.Array]],
+) -> tuple[list[IndexedSlices], Arrays]:
     """Returns the updates of the tables that are split by row, and the new arrays of their state.
 
     Each round starts from the old counts, and keeps only these tables' new rows.
     """
 
-    def on_round(
-        arrived: list[map_rows.Block], written: dict[int, jax.Array]
-    ) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+    def on_round(arrived: list[map_rows.Block], written: Arrays) -> tuple[list[jax.Array], Arrays]:
         out, arrays = step(blocks | dict(zip(split_tables, arrived, strict=True)), written)
-        moves = Leaves(out).arrays()
-        return [moves[table] for table in split_tables], {place: arrays[place] for place in written}
+        moves = dict(zip(out.names, out.arrays(), strict=True))
+        return [moves[table] for table in split_tables], {path: arrays[path] for path in written}
 
     old = {}
     for table in split_tables:
-        old |= {place: step.old[place] for place in step.places_of(table)}
+        old |= step.state_of(table)
     return map_rows.in_rounds(on_round, list(split_tables.values()), old)
 
 

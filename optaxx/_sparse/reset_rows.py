@@ -19,6 +19,7 @@ from optaxx._state import base, classes, search
 from optaxx._state.description import describe
 from optaxx._state.state_check import check_state
 from optaxx._state.wrapping import Inner, Optimizer, as_inner
+from optaxx._storage import formats
 from optaxx._tables import gather_scatter, map_rows, unique_ids
 from optaxx._tables.bags import Bags
 from optaxx._tables.indexed_slices import IndexedSlices, from_bags, ids_of, only_ids, view_of
@@ -113,12 +114,7 @@ def reset_rows(
         for reset, block in zip(resets, blocks, strict=True):
             for place, axis in reset.row_axes.items():
                 rows = block.rows.along(axis)
-                # A new row's scales are all equal, so one serves format version 1 too.
-                finer_axes = range(old[place].ndim - fresh[place].ndim, 0)
-                start = rows.take(fresh[place])
-                if finer_axes:
-                    start = start.max(tuple(finer_axes))
-                new[place] = rows.put(old[place], start)
+                new[place] = rows.put(old[place], rows.take(fresh[place]))
         return [block.values for block in blocks], new
 
     if whole_tables:
@@ -172,12 +168,12 @@ def _row_axes(
     odd = sorted(given.keys() ^ due.keys())
     if odd:
         raise ValueError(f"opt_state is not the state of tx: only one has {paths.preview(odd)}.")
-    is_scales = [is_scale for field in search.fields(state) for is_scale in _scale_flags(field)]
-    for (name, array), is_scale in zip(given.items(), is_scales, strict=True):
-        shape = shape_of(array)
-        # Format version 1 has scales with fewer axes.
-        due_shape = due[name].shape[: len(shape)] if is_scale else due[name].shape
-        require_state_shape(name, shape, due_shape, "parameters")
+    for field in search.fields(state):
+        if isinstance(field.tree, classes.Quantized):
+            for stored in formats.leaves_of(field.tree):
+                formats.require_scales(field.name, stored)
+    for name, array in given.items():
+        require_state_shape(name, shape_of(array), due[name].shape, "parameters")
 
     weights = Leaves(params)
     names = {weights.names.index(name): name for name in tables}
@@ -201,12 +197,6 @@ def _row_axes(
         if not is_shared:
             found.setdefault(names[part.weight], {})[place] = row_axes[0]
     return found
-
-
-def _scale_flags(field: search.Field) -> list[bool]:
-    """Returns whether each array of a field is the scales of int8 state."""
-    is_int8 = isinstance(field.tree, classes.Quantized)
-    return [is_int8 and path[0] == "scales" for path, _ in paths.arrays(field.tree)]
 
 
 def _check_paths(

@@ -13,40 +13,36 @@ from optaxx._state.classes import AdagradState
 from optaxx._state.description import Part, describe
 from optaxx._state.traits import Does
 from optaxx._state.wrapping import Inner
+from optaxx._storage import formats
 from optaxx._tables.indexed_slices import IndexedSlices, view_of
 from optaxx._trees import paths, stacked_tables
 from optaxx._trees.leaves import Leaves, require_state_shape
 from optaxx._types import Tree
 
 
-class Home(NamedTuple):
+class TableRows(NamedTuple):
     """Where an array of the state has the rows of a table."""
 
-    table: int  # The place of the table among the gradients.
+    table: str  # The table's path.
     axis: int  # The array's axis that runs along its rows.
 
 
-class Findings(NamedTuple):
-    """How a state is cut into rows."""
-
-    parts: list[Part]
-    homes: dict[int, Home]  # By the place of each part that has one.
-    tables: dict[int, IndexedSlices]  # The gradients, by rows that their state can be cut into.
-
-
 def examine(
-    inner: Inner, state: Tree, grads: Leaves, params: Tree, tables: Mapping[int, IndexedSlices]
-) -> Findings:
-    """Raises if some of a table's state cannot be cut into rows."""
+    inner: Inner, state: Tree, grads: Leaves, tables: Mapping[str, IndexedSlices]
+) -> tuple[list[Part], dict[paths.Path, TableRows]]:
+    """Returns every array of the state, and the rows of those that belong to a table.
+
+    It raises if some of a table's state cannot be cut into rows.
+    """
+    params = grads.params
     if params is None:
         params = grads.replace(jax.ShapeDtypeStruct(shape_of(g), dtype_of(g)) for g in grads)
     weights = Leaves(params)
-    # A weight whose gradient is `None` has a place among the weights, but not among the gradients.
-    table_of = {weights.names.index(grads.names[table]): table for table in tables}
+    table_of = {weights.names.index(table): table for table in tables}
     parts = describe(state, inner.init, weights, only=table_of)
     for weight, table in table_of.items():
         own_parts = [part for part in parts if part.weight == weight and part.shape]
-        _require_rows_of_state(grads.names[table], tables[table], own_parts)
+        _require_rows_of_state(table, tables[table], own_parts)
     needs_whole_table = search.within(state, _needs_whole_table)
 
     @functools.cache
@@ -58,7 +54,7 @@ def examine(
         due = fresh().get(part.name, part)
         require_state_shape(part.name, part.shape, due.shape, "gradients")
 
-    homes = {}
+    found = {}
     for place, part in enumerate(parts):
         if part.weight is None or part.weight not in table_of:
             may_hold_a_table = part.weight is None and part.axes is None
@@ -74,8 +70,8 @@ def examine(
         is_scales = part.is_in_int8_field and "scales" in part.path
         if view.axis and is_scales and len(part.shape) == 1:
             raise ValueError(
-                f"{grads.names[table]!r} is looked up by column, but int8 state keeps a scale for "
-                "each row. Give it bfloat16 state, with param_groups."
+                f"{table!r} is looked up by column, but int8 state keeps a scale for each row. "
+                "Give it bfloat16 state, with param_groups."
             )
         if part.axes is not None and not row_axes:  # All the rows share it, as a trust ratio.
             if part.shape:
@@ -84,8 +80,8 @@ def examine(
         if len(row_axes) != 1 or needs_whole_table[place] or not _is_by_row(part, gradient):
             require_fit(part)
             raise _cannot_slice(part)
-        homes[place] = Home(table, row_axes[0])
-    return Findings(parts, homes, dict(tables))
+        found[part.path] = TableRows(table, row_axes[0])
+    return parts, found
 
 
 def _require_rows_of_state(name: str, gradient: IndexedSlices, parts: list[Part]) -> None:
@@ -98,7 +94,7 @@ def _require_rows_of_state(name: str, gradient: IndexedSlices, parts: list[Part]
     coarsest = min(parts, key=Part.leading_axes)
     advice = f"That is because {coarsest.name!r} has shape {coarsest.shape}."
     if coarsest.is_in_int8_field and "scales" in coarsest.path:
-        advice = stacked_tables.COARSE_SCALES
+        advice = f"{stacked_tables.COARSE_SCALES} {formats.OLD_FORMAT}"
     elif isinstance(coarsest.field.state, AdagradState):
         advice = stacked_tables.ROW_WISE
     stacked_tables.require_rows_of_state(name, gradient, max(coarsest.leading_axes(), 1), advice)

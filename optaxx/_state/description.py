@@ -2,6 +2,14 @@
 
 Our states declare that, by the types of their fields. Any other is probed, once for each call of
 `describe`. Every feature that treats a weight's state as it treats the weight starts from here.
+
+For a weight of shape (100, 8), these arrays would be described so:
+
+    Adam's mu           (100, 8)       axes (0, 1)
+    a sum for each row  (100,)         axes (0,)
+    Adafactor's column  (8,)           axes (1,)
+    L-BFGS's memory     (10, 100, 8)   axes (None, 0, 1)
+    a count             ()             axes (), and no weight
 """
 
 import collections
@@ -92,7 +100,8 @@ def describe(
     growth = probing.with_longer_axes(init, weights, chosen)
     for j, part in enumerate(parts):
         if part.axes is None:
-            parts[j] = _as_probed(part, growth, shapes, chosen)
+            probed = _as_probed(part, growth, shapes, chosen)
+            parts[j] = probed or _by_shape(part, growth, shapes, chosen)
     return parts
 
 
@@ -143,52 +152,47 @@ def _weights_by_path(
 
 def _as_probed(
     part: Part, growth: probing.Growth, shapes: Sequence[Shape], chosen: Collection[int]
-) -> Part:
-    """Returns the part with the weight and the axes that it grew with."""
-    probed = growth.arrays.get(part.path)
-    if probed is not None and probed.shape == part.shape:
-        if part.weight is None or part.weight in chosen:
-            return dataclasses.replace(part, axes=(None,) * len(part.shape))
-    elif probed is not None and len(probed.shape) == len(part.shape):
-        grown = _grown_with(part, probed.shape, growth, shapes)
-        if grown is not None:
-            return grown
-        if part.weight is None:
-            return part
-
-    # The probe says nothing here. It may have moved the weight to a rule for another size.
-    if part.weight is not None:
-        return dataclasses.replace(part, axes=_by_lengths(part.shape, shapes[part.weight]))
-    may_be_a_weights = any(set(part.shape) & set(shapes[i]) for i in chosen)
-    if probed is None and not may_be_a_weights:
-        return dataclasses.replace(part, axes=(None,) * len(part.shape))
-    return part
-
-
-def _grown_with(
-    part: Part, new_shape: Shape, growth: probing.Growth, shapes: Sequence[Shape]
 ) -> Part | None:
-    """Returns the part, if each of its axes that grew did so as an axis of the same weight."""
-    weights = set()
-    axes = []
-    for old, new in zip(part.shape, new_shape, strict=True):
-        if old == new:
-            axes.append(None)
-        elif (old, new) in growth.axes:
-            weight, axis = growth.axes[old, new]
-            weights.add(weight)
-            axes.append(axis)
-        else:
-            return None
-    if len(weights) != 1:
+    """Returns the part with the weight and the axes that it grew with, if those are clear.
+
+    Say the probe grew a weight from (100, 8) to (103, 10). An array that grew from (5, 8) to
+    (5, 10) then belongs to that weight, and has the axes `(None, 1)`.
+    """
+    probed = growth.arrays.get(part.path)
+    if probed is None or len(probed.shape) != len(part.shape):
         return None
 
-    (weight,) = weights
-    if part.shape == shapes[weight]:  # Its axes of length 1 were not grown.
-        for own, length in enumerate(part.shape):
-            if length == 1 and axes[own] is None:
-                axes[own] = own
+    grown = {}  # By the array's own axis.
+    for own, lengths in enumerate(zip(part.shape, probed.shape, strict=True)):
+        if lengths in growth.axes:
+            grown[own] = growth.axes[lengths]
+        elif lengths[0] != lengths[1]:
+            return None
+    weights = {weight for weight, _ in grown.values()}
+    was_left_out = not weights and part.weight is not None and part.weight not in chosen
+    if len(weights) > 1 or was_left_out:
+        return None
+
+    weight = weights.pop() if weights else part.weight
+    has_its_shape = bool(grown) and weight is not None and part.shape == shapes[weight]
+    axes = []
+    for own, length in enumerate(part.shape):
+        if own in grown:
+            axes.append(grown[own].axis)
+        else:  # An axis of length 1 is not grown.
+            axes.append(own if has_its_shape and length == 1 else None)
     return dataclasses.replace(part, weight=weight, axes=tuple(axes))
+
+
+def _by_shape(
+    part: Part, growth: probing.Growth, shapes: Sequence[Shape], chosen: Collection[int]
+) -> Part:
+    """Describes a part of which the probe says nothing, as when a rule goes by a weight's size."""
+    if part.weight is not None:
+        return dataclasses.replace(part, axes=_by_lengths(part.shape, shapes[part.weight]))
+    shares_a_length = any(set(part.shape) & set(shapes[i]) for i in chosen)
+    may_be_a_weights = shares_a_length or part.path in growth.arrays
+    return part if may_be_a_weights else dataclasses.replace(part, axes=(None,) * len(part.shape))
 
 
 def _by_lengths(shape: Shape, weight_shape: Shape) -> AxisMap | None:

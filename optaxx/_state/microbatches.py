@@ -1,4 +1,4 @@
-"""What a wrapper must know when `accumulate` is inside it, and a call is only a microbatch."""
+"""What a guard must know when `accumulate` is inside it, and a call is only a microbatch."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,15 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._dtypes import is_float, wide_dtype
 from optaxx._state import search
 from optaxx._state.classes import AccumulateState
 from optaxx._state.traits import Does
-from optaxx._trees import masks, paths
 from optaxx._types import Shape, Tree
-
-ABSENT = "absent_gradients"
-"""A keyword between our wrappers. Its keys are the leaves for which `fill_absent` made zeros."""
 
 
 class Microbatch(NamedTuple):
@@ -36,6 +31,12 @@ class Microbatch(NamedTuple):
         if given and accumulates(inner_state):
             return Microbatch.read(extra)
         return None
+
+
+def has_gradient(inner_state: Tree, extra: Mapping[str, object]) -> jax.Array | bool:
+    """False for a microbatch of weight 0, whose gradient nothing may judge."""
+    batch = Microbatch.bound_for(inner_state, extra)
+    return True if batch is None else batch.weight > 0
 
 
 def valid_weights(name: str, value: object, shape: Shape) -> jax.Array:
@@ -62,45 +63,3 @@ def accumulates(state: Tree) -> bool:
         if keeps_gradients or isinstance(found.state, optax.MultiStepsState):
             return False
     return has_window
-
-
-def fill_absent(
-    grads: Tree, state: Tree, params: Tree, extra: dict[str, object]
-) -> tuple[Tree, dict[str, object]]:
-    """Returns the gradients with zeros for `None` where a window may hold something, and keywords.
-
-    Such a leaf takes a step if the window ends now, so each wrapper must handle it as any other.
-    """
-    has_none = any(x is None for x in jax.tree.leaves(grads, is_leaf=paths.is_leaf))
-    if not has_none or not accumulates(state):
-        return grads, extra
-
-    windows = [found.state for found in search.find(state, AccumulateState)]
-    in_a_window = set()
-    for window in windows:
-        in_a_window.update(paths.named(window.mean))
-    weights = windows[0].mean if params is None else params
-    names = masks.as_tree([paths.dotted(path) for path, _ in paths.flatten(weights)], weights)
-    absent = {}
-
-    def zeros(weight: jax.Array, name: str) -> jax.Array | None:
-        if name not in in_a_window or not is_float(weight):
-            return None
-        absent[name] = None
-        return jnp.zeros_like(weight, wide_dtype(weight))
-
-    def filled(gradient: Tree, weight: Tree, name: Tree) -> Tree:
-        if gradient is not None:
-            return gradient
-        return jax.tree.map(zeros, weight, name, is_leaf=paths.is_leaf)  # It may be a subtree.
-
-    grads = jax.tree.map(filled, grads, weights, names, is_leaf=paths.is_leaf)
-    if absent:
-        extra = {**extra, ABSENT: absent | absent_in(extra)}
-    return grads, extra
-
-
-def absent_in(extra: Mapping[str, object]) -> dict[str, None]:
-    """Returns the paths that the keyword `ABSENT` names."""
-    absent = extra.get(ABSENT)
-    return absent if isinstance(absent, dict) else {}

@@ -104,7 +104,9 @@ def _table() -> dict[type, Traits]:
             Does.GATES | Does.CHANGES_UPDATES, steps=("step",)
         ),
         optax.MultiStepsState: Traits(
-            Does.GATES | Does.PERIODIC, steps=("gradient_step",), together=("mini_step",)
+            Does.WINDOW | Does.GATES | Does.PERIODIC,
+            steps=("gradient_step",),
+            together=("mini_step",),
         ),
     }
 

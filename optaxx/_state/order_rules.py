@@ -111,6 +111,12 @@ LEAF_NORMS = (
 
 PRUNE = (Ban("after", None, "prune is followed by another transformation. Put that inside prune."),)
 
+_NESTED = (
+    "accumulate is inside or around another window ({}). Use one accumulate, with the "
+    "product of their lengths."
+)
+WINDOW = Ban("inside", Does.WINDOW, _NESTED), Ban("around", Does.WINDOW, _NESTED)
+
 LOOKAHEAD = (
     Ban(
         "inside",

@@ -29,6 +29,8 @@ class Does(enum.Flag):
     """Its inner transformation gets only some of the parameters."""
     GATES = enum.auto()
     """It runs its inner transformation, or keeps that one's state, only on some steps."""
+    WINDOW = enum.auto()
+    """It takes one step from the gradients of several calls."""
     SKIPS = enum.auto()
     """It is a check of ours that skips steps, and says so in its field `skipped`."""
     CHECKS_OVERFLOW = enum.auto()

@@ -25,7 +25,7 @@ from optaxx._storage.rounding_noise import Seed, cut_to_bfloat16
 from optaxx._tables import gather_scatter
 from optaxx._trees import flax_boxes, norms, paths
 from optaxx._trees.leaves import Leaves, is_placeholder, per_weight
-from optaxx._types import Scalar, Tree
+from optaxx._types import Scalar, Shape, Tree
 
 Stored: TypeAlias = jax.Array | Quantized[jax.Array]
 """One slot of one weight."""
@@ -34,6 +34,11 @@ Stored: TypeAlias = jax.Array | Quantized[jax.Array]
 _LARGE = 4096  # A leaf with fewer entries keeps its state as floats.
 _WIDE = 8  # The fewest entries that a row of int8 may have.
 _GROUP = 64  # The fewest that share a scale when the last axis is shorter than that.
+
+OLD_FORMAT = (
+    "If it is from format version 1, convert it: pass it to export_state, and the result to "
+    'import_state, both with the convention "optaxx".'
+)
 
 _REQUESTABLE = "int8", "bfloat16", "float32", "float64", "complex64", "complex128"
 
@@ -106,10 +111,10 @@ class Int8(Format):
 
     def first(self, slot: Slot, params: Tree) -> Quantized[Tree]:
         def scales(weight: jax.Array) -> jax.Array | None:
-            row_axes = scale_axes(weight)
-            if slot.by_row or row_axes is None:
+            axes = scale_axes(weight)
+            if slot.by_row or axes is None:
                 return None
-            zeros = gather_scatter.counters(weight, row_axes).astype(jnp.float32)
+            zeros = gather_scatter.counters(weight, axes).astype(jnp.float32)
             return zeros + jnp.asarray(slot.start, jnp.float32)
 
         def codes(weight: jax.Array) -> jax.Array:
@@ -160,13 +165,17 @@ def is_large(w: jax.Array) -> bool:
 
 
 def scale_axes(w: jax.Array) -> int | None:
-    """Returns how many of a weight's axes its scales have, or `None` if it gets no int8 state.
+    """Returns how many of a weight's axes its scales have, or `None` if it gets no int8 state."""
+    return row_axes(shape_of(w)) if is_large(w) else None
+
+
+def row_axes(shape: Shape) -> int | None:
+    """Like `scale_axes`, for a weight that is large enough.
 
     Each row of a matrix has a scale, and so does each row in a stack of matrices. A last axis that
     is shorter than any such row, as in a 3x3 convolution, shares its scale with the axes before it.
     """
-    shape = shape_of(w)
-    if not is_large(w) or math.prod(shape[1:]) < _WIDE:
+    if math.prod(shape[1:]) < _WIDE:
         return None
     shortest_row = _WIDE // 2 if len(shape) == 3 else _WIDE
     if shape[-1] >= shortest_row:
@@ -175,6 +184,15 @@ def scale_axes(w: jax.Array) -> int | None:
         if math.prod(shape[count:]) >= _GROUP:
             return count
     return 1
+
+
+def require_scales(name: str, stored: Stored) -> None:
+    """Raises if int8 state has fewer scales than `init` gives it."""
+    if isinstance(stored, Quantized) and stored.scales.ndim < (row_axes(stored.codes.shape) or 0):
+        raise ValueError(
+            f"The int8 state of {name!r} has scales of shape {stored.scales.shape}, and not one "
+            f"for each row. {OLD_FORMAT}"
+        )
 
 
 def codec_for(state: Tree, field: str) -> int8.Codec:

@@ -6,14 +6,14 @@ roots. So a first moment is never coarser than the root of the second one that d
 
 There are three codecs. All store a `Quantized`, and `formats.codec_for` says which a field has.
 
-| Codec | Is for | Codes | A negative scale means |
-|---|---|---|---|
-| `SIGNED` | Our rules' means and magnitudes | int8 | It does not occur. |
-| `UNSIGNED` | Our rules' squares | uint8 | The row is negative, as `late_weights` needs. |
-| `BY_ROW` | Any other rule's state | int8 | The row has unsigned codes, in the same bytes. |
+| Codec | Is for | Codes |
+|---|---|---|
+| `SIGNED` | Our rules' means and magnitudes | int8 |
+| `UNSIGNED` | Our rules' squares | uint8 |
+| `BY_ROW` | Any other rule's state | int8 |
 
 `compact_state` does not know which of a stock rule's arrays are squares. So `BY_ROW` gives a row
-unsigned codes whenever it has no negative value.
+unsigned codes, in the same bytes, whenever it has no negative value. Its scale is then negative.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ class ByDtype:
     def encode(self, x: jax.Array, scales: jax.Array, noise: _Noise, *, floor: bool) -> jax.Array:
         """Returns the codes, still in int32, rounded up or down by the noise without bias.
 
-        With `floor`, only zero becomes zero. Unsigned codes leave any sign to the scales.
+        With `floor`, only zero becomes zero.
         """
         x = _not_differentiable(x.astype(jnp.float32))
         zero, span = _range(self.dtype)
@@ -63,8 +63,6 @@ class ByDtype:
         """Rounds floats to nearest. The scales are those of `sample`, which may be `x` itself."""
         axes = tuple(range(row_axes, x.ndim))
         scales = abs(sample.astype(jnp.float32)).max(axes)
-        if self == UNSIGNED:
-            scales = jnp.where(jnp.signbit(sample).any(axes), -scales, scales)
         return Quantized(self.encode(x, scales, NEAREST, floor=True).astype(self.dtype), scales)
 
 

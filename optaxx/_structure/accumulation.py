@@ -14,11 +14,11 @@ from optaxx._backends.eager_cond import either
 from optaxx._dtypes import like
 from optaxx._hints.derived_weights import afresh
 from optaxx._hints.skipped_step import Skip
-from optaxx._state import classes, microbatches, search, steps
+from optaxx._state import classes, search, steps
 from optaxx._state.classes import AccumulateState
 from optaxx._state.contents import Holds
 from optaxx._state.description import describe
-from optaxx._state.microbatches import ABSENT, Microbatch
+from optaxx._state.microbatches import Microbatch
 from optaxx._state.order_check import check_order
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._storage import formats
@@ -59,8 +59,8 @@ def accumulate(
         A gradient transformation.
 
     Raises:
-        ValueError: If `every` is below 1, or a sparse gradient would reach `lazy` or a deferred
-            optimizer as a dense one.
+        ValueError: If `every` is below 1, `inner` holds another window, or a sparse gradient would
+            reach `lazy` or a deferred optimizer as a dense one.
 
     Examples:
         >>> tx, w = accumulate(optaxx.sgd(1.0), 2), jnp.zeros(1)
@@ -84,52 +84,33 @@ def accumulate(
     def update(
         updates: Tree, state: AccumulateState, params: Tree = None, **extra: object
     ) -> tuple[Tree, AccumulateState]:
-        if isinstance(every, jax.Array) or every > 1:
-            updates, extra = microbatches.fill_absent(updates, state, params, extra)
-        grads = Leaves(updates, params)
-        _refuse_to_densify(grads, state.inner_state)
+        given = Leaves(updates, params)
+        _refuse_to_densify(given, state.inner_state)
+        grads = Leaves(_with_zeros(given.replace(given), state.mean), params)
+        absent = set(grads.names).difference(given.names)
         skip = Skip.of(state)
         weight, flush = Microbatch.read(extra)
 
+        means = []
+        for old, gradient in zip(grads.of(state.mean), grads, strict=True):
+            means.append(skip.keep(_next_mean(old, state.total, gradient, weight), old))
         total_weight = state.total + weight
-        share = weight / jnp.where(total_weight > 0, total_weight, 1)
         window_ends = flush | (state.phase + 1 >= every)
-
-        # An empty window takes no step. But a window inside must still count it as a microbatch.
-        has_inner_window = microbatches.accumulates(state.inner_state)
-        runs_inner = window_ends
-        if not has_inner_window:
-            runs_inner &= total_weight > 0
-        if skip.flag is not None:
-            runs_inner &= ~skip.flag
-
-        # To another `accumulate` inside, this whole window is one microbatch.
-        inner_extra = {k: x for k, x in extra.items() if k not in (*Microbatch._fields, ABSENT)}
-        if search.find(state.inner_state, AccumulateState):
-            inner_extra |= Microbatch(total_weight, flush)._asdict()
-        absent = microbatches.absent_in(extra)
-        if has_inner_window and absent:  # Only the innermost window sees all that a leaf has had.
-            inner_extra[ABSENT] = absent
-            absent = {}
-
-        def added(old: jax.Array, gradient: Leaf | None = None) -> jax.Array:
-            """Returns a leaf's mean with this microbatch in it."""
-            mean = jnp.where(state.total > 0, old, 0)
-            term = 0 if gradient is None else jnp.where(weight > 0, dense(gradient, old), 0)
-            new = mean + like(share, old) * (term - mean)
-            return skip.keep(new.astype(old.dtype), old)
+        takes_step = skip.keep(window_ends & (total_weight > 0), False)
 
         def step(means: list[jax.Array], old_state: Tree) -> tuple[list[jax.Array], Tree]:
+            others = {key: x for key, x in extra.items() if key not in Microbatch._fields}
             out, new_state = checked.update(
-                grads.replace(means), old_state, afresh(params), **inner_extra
+                grads.replace(means), old_state, afresh(params), **others
             )
+
             moves = []
             is_idle = {}
             for name, mean, move in zip(grads.names, means, grads.of(out, "update"), strict=True):
                 move = dense(move, mean).astype(mean.dtype)
                 if name in absent:
-                    is_idle[name] = _is_zero(mean)
-                    move = jnp.where(is_idle[name], -0.0, move)
+                    is_idle[name] = meshes.count_true(mean.any()) == 0
+                    move = zeroed_if(is_idle[name], move)
                 moves.append(move)
             if is_idle:
                 weights = Leaves(state.mean if params is None else params)
@@ -140,22 +121,16 @@ def accumulate(
             return means, old_state
 
         # When a window ends, the updates take the place of the means, and so need no buffers.
-        means = list(map(added, grads.of(state.mean), grads))
-        means_or_moves, inner_state = either(runs_inner, step, wait, means, state.inner_state)
-        out = grads.replace(zeroed_if(~runs_inner, x) for x in means_or_moves)
+        means_or_moves, inner_state = either(takes_step, step, wait, means, state.inner_state)
+        out = grads.replace(zeroed_if(~takes_step, x) for x in means_or_moves)
 
-        # These matter only for the leaves whose gradient is still `None`, which counts as zero.
-        other_means = jax.tree.map(lambda old: jnp.where(window_ends, old, added(old)), state.mean)
-
-        took_a_step = runs_inner
-        inner_was_idle = steps.Call(state.inner_state, inner_state).was_idle()
-        if inner_was_idle is not None:
-            took_a_step &= ~inner_was_idle
+        count = jnp.where(takes_step, optax.safe_increment(state.count), state.count)
+        skipped_inside = Skip(steps.Call(state.inner_state, inner_state).was_idle())
         new_state = AccumulateState(
             phase=jnp.where(window_ends, 0, state.phase + 1),
-            count=jnp.where(took_a_step, optax.safe_increment(state.count), state.count),
+            count=skipped_inside.keep(count, state.count),
             total=jnp.where(window_ends, 0, total_weight),
-            mean=grads.replace(means_or_moves, other_means),
+            mean=grads.replace(means_or_moves, state.mean),
             inner_state=inner_state,
         )
         return addable(out), skip.handled(new_state, "mean", "inner_state")
@@ -163,8 +138,25 @@ def accumulate(
     return transformation(init, update)
 
 
-def _is_zero(x: jax.Array) -> jax.Array:
-    return meshes.count_true(x.any()) == 0
+def _with_zeros(grads: Tree, means: Tree) -> Tree:
+    """Returns the gradients with zeros for `None`, since the window may hold something there."""
+
+    def filled(gradient: Tree, mean: Tree) -> Tree:
+        return optax.tree.zeros_like(mean) if gradient is None else gradient
+
+    return jax.tree.map(filled, grads, means, is_leaf=paths.is_leaf)
+
+
+def _next_mean(mean: jax.Array, total: jax.Array, gradient: Leaf, weight: jax.Array) -> jax.Array:
+    """Returns the weighted mean with one more gradient in it.
+
+    A mean of 1 with a total weight of 3, and a gradient of 5 with a weight of 1, give 2. Whatever
+    has a weight of 0 may hold anything, even NaN.
+    """
+    old = jnp.where(total > 0, mean, 0)
+    new = jnp.where(weight > 0, dense(gradient, mean), 0)
+    share = weight / jnp.where(total + weight > 0, total + weight, 1)
+    return (old + like(share, mean) * (new - old)).astype(mean.dtype)
 
 
 def _left_alone(

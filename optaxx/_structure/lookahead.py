@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxx._arguments import DefaultFloat, DefaultInt, check_alias, check_integer, check_number
+from optaxx._arguments import check_integer, check_number
 from optaxx._dtypes import distance, like, widen
 from optaxx._hints.skipped_step import Skip
 from optaxx._state import classes, link_order, search
@@ -19,27 +19,20 @@ from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, per_weight
 from optaxx._types import Scalar, Tree
 
-_PERIOD = DefaultInt(5)
-_ALPHA = DefaultFloat(0.5)
-
 
 def lookahead(
-    inner: optax.GradientTransformation | optax.MultiSteps | None = None,
-    sync_period: int | jax.Array | None = None,
-    slow_step_size: Scalar | None = None,
+    fast_optimizer: optax.GradientTransformation | optax.MultiSteps,
+    sync_period: int | jax.Array = 5,
+    slow_step_size: Scalar = 0.5,
     reset_state: bool = False,
-    *,
-    period: int | jax.Array = _PERIOD,
-    alpha: Scalar = _ALPHA,
-    fast_optimizer: optax.GradientTransformation | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Every `period` steps, keeps only `alpha` of the distance just travelled.
+    """Every few steps, keeps only a share of the distance just travelled.
 
     ```
-    slow += alpha * (weights - slow);  weights = slow
+    slow += slow_step_size * (weights - slow);  weights = slow
     ```
 
-    From Zhang et al., 2019. Unlike `optax.lookahead`, it leaves the parameters a plain
+    Unlike `optax.lookahead`, it leaves the parameters a plain
     tree. Each period starts from the weights as they are, so loading them after `init` is
     safe. It assumes that its updates are applied unchanged: put it inside
     `master_weights`, `optax.MultiSteps` and the overflow check. A sync can move any row, so
@@ -51,34 +44,26 @@ def lookahead(
     Paper: Zhang et al., [Lookahead Optimizer](https://arxiv.org/abs/1907.08610), 2019.
 
     Args:
-        inner: A whole optimizer, learning rate included.
-        sync_period: Optax's name for `period`, which it replaces.
-        slow_step_size: Optax's name for `alpha`, which it replaces.
-        reset_state: Whether `inner` starts afresh after each sync, with its step counts.
-        period: The steps between syncs; 5 by default.
-        alpha: In [0, 1]; 0.5 by default.
-        fast_optimizer: Optax's name for `inner`.
+        fast_optimizer: A whole optimizer, learning rate included.
+        sync_period: The steps between syncs.
+        slow_step_size: The share that is kept, in [0, 1].
+        reset_state: Whether `fast_optimizer` starts afresh after each sync, with its step counts.
 
     Returns:
         A gradient transformation.
 
     Raises:
-        ValueError: If an argument is out of range, or `inner` holds an overflow check or
-            `deferred_momentum`.
+        ValueError: If an argument is out of range, or `fast_optimizer` holds an overflow check,
+            master weights or a deferred optimizer.
 
     Examples:
-        >>> tx, w = lookahead(optax.sgd(1.0), period=1, alpha=0.25), jnp.zeros(2)
+        >>> tx, w = lookahead(optax.sgd(1.0), 1, 0.25), jnp.zeros(2)
         >>> print(tx.update(jnp.array([4.0, -8.0]), tx.init(w), w)[0])
         [-1.  2.]
     """
-    given = inner or fast_optimizer
-    if given is None or (inner and fast_optimizer):
-        raise TypeError("lookahead needs one optimizer, as inner or as fast_optimizer.")
-    checked = as_inner("inner", given)
-    period = check_alias("period", period, "sync_period", sync_period)
-    alpha = check_alias("alpha", alpha, "slow_step_size", slow_step_size)
-    period = check_integer("period", period, at_least=1)
-    alpha = check_number("alpha", alpha, at_least=0, at_most=1)
+    checked = as_inner("fast_optimizer", fast_optimizer)
+    period = check_integer("sync_period", sync_period, at_least=1)
+    alpha = check_number("slow_step_size", slow_step_size, at_least=0, at_most=1)
 
     def init(params: Tree) -> classes.LookaheadState:
         phase = jnp.zeros((), jnp.int32)

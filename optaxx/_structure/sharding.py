@@ -10,10 +10,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from optaxx._arguments import check_choice
 from optaxx._backends import meshes
+from optaxx._dtypes import is_float
 from optaxx._state import search
 from optaxx._state.classes import Quantized
 from optaxx._state.description import describe
-from optaxx._state.microbatches import fill_absent
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._tables.indexed_slices import Leaf, is_sparse
 from optaxx._trees import masks
@@ -105,26 +105,27 @@ def shard_state(
     def update(
         updates: Tree, state: Tree, params: Tree = None, **extra: object
     ) -> tuple[Tree, Tree]:
-        updates, extra = fill_absent(updates, state, params, extra)
         grads = Leaves(updates, params)
         weights = grads.weights("shard_state")
+        inner_params = params
         if explicit:
             updates = grads.replace(map(split, grads, weights))
-            params = grads.replace(map(split, weights, weights), params)
+            inner_params = jax.tree.map(lambda w: split(w, w) if is_float(w) else w, params)
         else:
             updates = grads.replace(grads)
-        out, state = checked.update(updates, state, params, **extra)
+        out, state = checked.update(updates, state, inner_params, **extra)
 
-        moves = grads.of(out, "update")
+        steps = Leaves(out, params)
+        moves = list(steps)
         dense = {i: move for i, move in enumerate(moves) if not is_sparse(move)}
         if explicit:
             for i, move in dense.items():
-                moves[i] = jax.reshard(move, jax.typeof(weights[i]).sharding)
+                moves[i] = jax.reshard(move, jax.typeof(steps.weights("shard_state")[i]).sharding)
         else:
-            listed = grads.selected(already_split, "already_split")
+            listed = steps.selected(already_split, "already_split")
             for i, move in gather({i: x for i, x in dense.items() if not listed[i]}).items():
                 moves[i] = move
-        return grads.replace(moves, out), state
+        return steps.replace(moves), state
 
     return transformation(init, update)
 

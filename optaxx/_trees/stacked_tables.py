@@ -20,8 +20,7 @@ from optaxx._warnings import warn
 
 ROW_WISE = "For a sum for each row of each table, name it in Adagrad's stacked=."
 COARSE_SCALES = (
-    "Its rows are too short to have an int8 scale each, or its state is from format version 1. "
-    "Give it bfloat16 state, with param_groups."
+    "Its rows are too short to have an int8 scale each. Give it bfloat16 state, with param_groups."
 )
 
 

@@ -11,7 +11,7 @@ from optaxx._trees import paths
 from optaxx._trees.masks import Mask
 from optaxx._types import T, Tree
 from optaxx._warnings import warn
-from optaxx.interop import _export, _import, _native, _refitting
+from optaxx.interop import _export, _import, _migrations, _native, _refitting
 from optaxx.interop._conventions import CONVENTIONS
 from optaxx.interop._layouts import Convert
 from optaxx.interop._matching import Options
@@ -113,9 +113,9 @@ def import_state(
 
     - An array that changed along one axis keeps its first entries. If it changed along two, it
       starts afresh, and so do the arrays that belong with it.
-    - A new weight's steps are limited to the rate, for 5 to 13 times `1 / (1 - b2)` steps. Stock
-      optax's Adam has no such limit. Int8 state can limit only whole rows, so new columns start
-      from the mean of their row's second moments.
+    - Under Adam, a new weight starts from a typical second moment: the largest mean among the saved
+      arrays. Its first steps are small if its gradients are smaller than that, and up to 6.5 times
+      the rate if they are far larger.
     - The steps that a deferred optimizer owes go along when a table is resized, or its group is
       split. A warning names the tables for which they cannot.
 
@@ -163,6 +163,7 @@ def import_state(
     strict = check_boolean("strict", strict)
     if _is_native(convention, step=step, **vars(options)):
         arrays = _native.read(cast(Mapping[str, object], saved))
+        arrays = _migrations.migrated(arrays, _native.places(opt_state))
         arrays = arrays if strict else _refitting.refit(arrays, opt_state, params, report)
         state = _native.restore(arrays, opt_state)
     else:

@@ -119,11 +119,8 @@ def require_fit(
         raise ValueError(f"{listed}\n{hint}".rstrip())
 
 
-def finer(scales: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Scales that have only the first axes of `shape`, repeated for the others, which is exact.
-
-    Format version 1 had one scale for each layer of a narrow stacked leaf.
-    """
-    if not 0 < scales.ndim < len(shape) or scales.shape != shape[: scales.ndim]:
-        return scales
-    return np.broadcast_to(np.expand_dims(scales, tuple(range(scales.ndim, len(shape)))), shape)
+def finer(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns an array that has only the first axes of `shape`, repeated along the others."""
+    if not 0 < x.ndim < len(shape) or x.shape != shape[: x.ndim]:
+        return x
+    return np.broadcast_to(np.expand_dims(x, tuple(range(x.ndim, len(shape)))), shape)

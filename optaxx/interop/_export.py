@@ -7,7 +7,6 @@ from typing import cast
 import numpy as np
 
 from optaxx._dtypes import wide_dtype
-from optaxx._state.classes.late_weights import SavedSecondMoment
 from optaxx._trees import paths
 from optaxx._types import Shape, Tree
 from optaxx.interop import _matching, _moments, _native, _paddle, _run, _settings, _steps, _torch
@@ -78,18 +77,11 @@ def _arrays(found: Match, step: int) -> Mapping[str, np.ndarray]:
                 ours[path] = np.asarray(moments.arrays[slot], wide_dtype(moments.arrays[slot]))
         by_slot[slot] = found.to_theirs(ours)
 
-    # PyTorch starts a parameter that has no state with a step count of its own.
-    unused = set()
-    for name, array in by_slot["nu"].items():
-        nu = SavedSecondMoment(array)
-        if found.theirs.groups and nu.is_unused():
-            unused.add(name)
-        by_slot["nu"][name] = nu.value()
+    # A state of release 0.2 may hold these negated, until its next step.
+    by_slot["nu"] = {name: abs(array) for name, array in by_slot["nu"].items()}
 
     arrays = {}
     for key, (name, slot, moments) in found.expected.items():
-        if name in unused:
-            continue
         if slot in MOMENTS:
             arrays[key] = to_numpy(by_slot[slot][name])
         else:

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxx._state.classes import Quantized
-from optaxx._state.classes.late_weights import SavedSecondMoment
 from optaxx._storage import formats, int8
-from optaxx.interop._arrays import exactly, finer, to_numpy, type_of
+from optaxx.interop._arrays import exactly, to_numpy, type_of
 from optaxx.interop._report import Report, can_fit
 
 Value: TypeAlias = list[np.ndarray]
@@ -37,8 +36,6 @@ def read(name: str, parts: Mapping[str, np.ndarray], fresh: Value, codec: int8.C
         has_its_rows = scales.ndim and scales.shape == codes.shape[: scales.ndim]
         if codes.dtype != codec.dtype or scales.dtype.kind != "f" or not has_its_rows:
             raise UnusableError(f"{name} has codes {type_of(codes)} and scales {type_of(scales)}")
-        if is_int8(fresh):
-            scales = finer(scales, codes.shape[: fresh[1].ndim])
         value = [codes, scales]
 
     if not can_fit(_as_floats(value), _as_floats(fresh)):
@@ -79,8 +76,6 @@ def in_format_of(model: Value, values: np.ndarray, codec: int8.Codec) -> Value:
 
 def encoded(values: np.ndarray, row_axes: int, codec: int8.Codec) -> Value:
     """Returns the nearest int8, with scales that have this many axes."""
-    if codec == int8.UNSIGNED:
-        values = SavedSecondMoment(values).with_one_mark_a_row(row_axes)
     array = jnp.asarray(values)
     return [to_numpy(x) for x in codec.to_nearest(array, array, row_axes)]
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxx._arguments import check_integer
+from optaxx._dtypes import wide_dtype
 from optaxx._types import T, Tree
 from optaxx.interop import _matching, _moments, _run, _settings, _steps
 from optaxx.interop._arrays import named_array, require_fit
@@ -57,9 +58,7 @@ def restore(
             "start afresh. Was it saved from a new optimizer?"
         )
     arrays = _without_odd_moments(found, arrays)
-    opt_state = _moments.replace(
-        opt_state, _moments_of(found, arrays, unused, step, report), report
-    )
+    opt_state = _moments.replace(opt_state, _moments_of(found, arrays, unused, step, report))
     if step is not None and schedule_step is not None:
         opt_state = _moments.set_step(opt_state, step, schedule_step)
     return _run.with_loss_scale(opt_state, theirs.scaler, report)
@@ -121,11 +120,16 @@ def _moments_of(
 ) -> dict[str, Arrays]:
     """Returns our new moments, by path and slot."""
     new = collections.defaultdict(dict)
+    typical_nu = _moments.typical(
+        x for key, x in arrays.items() if found.expected[key].slot == "nu"
+    )
     for slot in MOMENTS:
         fresh = {}
         for path, moments in found.ours.items():
             if slot in moments.arrays:
-                fresh[path] = moments.fresh(slot, step or 0)
+                fresh[path] = np.array(moments.arrays[slot], wide_dtype(moments.first))
+                if _moments.needs_a_typical_start(moments.rule, slot, step or 0):
+                    fresh[path].fill(typical_nu)
 
         # A saved array may fit only in part. So it is laid over a fresh one, in their layout.
         theirs = found.to_theirs({k: x for k, x in fresh.items() if k in found.layout.sources})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeAlias, cast, get_args
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,9 @@ import optax
 from jax.typing import ArrayLike
 
 from optaxx._arguments import check_choice
-from optaxx._dtypes import shape_of, wide_dtype
+from optaxx._dtypes import shape_of
 from optaxx._sparse import backlog
 from optaxx._state import base, classes, search
-from optaxx._state.classes import late_weights
-from optaxx._state.classes.late_weights import SavedSecondMoment
 from optaxx._state.classes.sparse import Settled
 from optaxx._state.optax_traits import ADAM_FAMILY
 from optaxx._state.traits import Does
@@ -25,16 +23,7 @@ from optaxx._types import Shape, T, Tree
 from optaxx.interop import _fitting
 from optaxx.interop._arrays import placed_like
 from optaxx.interop._conventions import MOMENTS, ROW_WISE
-from optaxx.interop._report import Report
 from optaxx.interop._steps import Betas
-
-Marked: TypeAlias = classes.AdamState | classes.RAdamState | classes.DeferredAdamState
-
-STOCK_START = (
-    "Stock optax's Adam cannot limit the first steps of weights that have no saved moments. "
-    "Their second moments start at the size of the others', which suits gradients of that "
-    "size. optaxx.adam limits those steps to the learning rate, whatever the gradients."
-)
 
 
 class Moments(NamedTuple):
@@ -52,17 +41,19 @@ class Moments(NamedTuple):
     def first(self) -> jax.Array:
         return next(iter(self.arrays.values()))
 
-    def fresh(self, slot: str, step: int) -> np.ndarray:
-        """Returns a slot of this state, which is taken to be new, for a weight that joins now."""
-        array = np.asarray(self.arrays[slot], wide_dtype(self.first))
-        if is_marked(self.rule, slot, step):
-            return SavedSecondMoment.of_late_weights(array.shape, array.dtype).stored
-        return array
 
+def needs_a_typical_start(rule: str | None, slot: str, step: int) -> bool:
+    """Whether a slot that starts at zero on this step would give steps that are too large.
 
-def is_marked(rule: str | None, slot: str, step: int) -> bool:
-    """Whether a slot that starts at this step needs the mark of `late_weights`."""
+    Adam corrects its moments by a step count that all the weights share.
+    """
     return slot == "nu" and rule in ("adam", "radam", ADAM_FAMILY) and step > 0
+
+
+def typical(second_moments: Iterable[np.ndarray]) -> float:
+    """Returns the second moment from which a weight starts if it joins late: the largest mean."""
+    means = [abs(x).astype(float).mean() for x in second_moments if x.size]
+    return max(means, default=0.0)
 
 
 def find(
@@ -83,7 +74,7 @@ def find(
         by_slot = {slot: formats.decoded(found.state, slot) for slot in MOMENTS if slot in fields}
         own_betas = betas
         if "betas" in fields:
-            own_betas = late_weights.Betas(cast(jax.Array, fields["betas"])).values()
+            own_betas = abs(np.asarray(fields["betas"])).tolist()
         last_rate = _last_rate(found)
 
         for path in next(iter(by_slot.values())):
@@ -170,7 +161,7 @@ def require_settled(opt_state: Tree) -> None:
             raise ValueError("The state is in mid-accumulation: export after an update.")
 
 
-def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report) -> T:
+def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]]) -> T:
     """Returns `opt_state` with the moments `new[path][slot]`."""
 
     def fill(field: search.Field) -> Tree:
@@ -179,7 +170,6 @@ def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report)
             return tree
         is_int8 = isinstance(tree, classes.Quantized)
         values = {path: new[path][slot] for path in paths.named(tree.codes if is_int8 else tree)}
-        values = _unmarked_if_stock(state, slot, values, report)
         if not is_int8:
             return _filled(tree, values)
 
@@ -189,38 +179,7 @@ def replace(opt_state: T, new: dict[str, dict[str, np.ndarray]], report: Report)
             values[path], scales[path] = _fitting.encoded(values[path], old_scales.ndim, codec)
         return classes.Quantized(_filled(tree.codes, values), _filled(tree.scales, scales))
 
-    def hold_marks(state: Marked) -> Marked:
-        second_moments = map(late_weights.SecondMoment, formats.decoded(state, "nu").values())
-        if not any(nu.is_late().any() for nu in second_moments):
-            return state
-        return state._replace(betas=placed_like(state.saved_betas().holding_marks(), state.betas))
-
-    filled = search.map_fields(fill, flax_boxes.unbox(opt_state))
-    return search.rewrite(flax_boxes.rebox(filled, opt_state), get_args(Marked), hold_marks)
-
-
-def _unmarked_if_stock(
-    state: Tree, slot: str, values: dict[str, np.ndarray], report: Report
-) -> dict[str, np.ndarray]:
-    """Stock Adam has no mark for a late weight, so there it starts from a typical second moment."""
-    if slot != "nu" or search.traits_of(state).moments != ADAM_FAMILY:
-        return values
-    is_late = {path: SavedSecondMoment(x).is_late() for path, x in values.items()}
-    if not any(flags.any() for flags in is_late.values()):
-        return values
-    report.say(STOCK_START)
-    start = typical(values.values())
-    return {path: np.where(is_late[path], start, x).astype(x.dtype) for path, x in values.items()}
-
-
-def typical(second_moments: Iterable[np.ndarray]) -> float:
-    """Returns the largest mean among the arrays, less their late weights."""
-    means = []
-    for array in second_moments:
-        old = np.real(array)[~SavedSecondMoment(array).is_late()]
-        if old.size:
-            means.append(old.astype(float).mean())
-    return max(means, default=0.0)
+    return flax_boxes.rebox(search.map_fields(fill, flax_boxes.unbox(opt_state)), opt_state)
 
 
 def set_step(opt_state: T, step: int, schedule_step: int) -> T:

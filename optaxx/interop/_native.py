@@ -20,7 +20,6 @@ from optaxx._trees import flax_boxes, paths
 from optaxx._types import T, Tree
 from optaxx.interop._arrays import (
     exactly,
-    finer,
     named_array,
     placed_like,
     require_fit,
@@ -56,7 +55,6 @@ def read(saved: Mapping[str, object]) -> dict[str, np.ndarray]:
     """Returns the arrays of an export, if its version is known."""
     if VERSION_KEY not in saved:
         raise ValueError(f'saved has no {VERSION_KEY!r}, so it is not an "optaxx" export.')
-    # Both versions have the same names. `finer` converts the one shape that differs.
     version = named_array(VERSION_KEY, saved[VERSION_KEY])
     if whole_number(version) not in range(1, VERSION + 1):
         raise ValueError(
@@ -77,14 +75,9 @@ def restore(arrays: dict[str, np.ndarray], opt_state: T) -> T:
             continue
         due = jax.eval_shape(raw, place.array)
         array = exactly(arrays[name], due.dtype, due.shape)
-        is_scales = re.search(r"/scales(\.|$)", name)
-        if is_scales and name.replace("/scales", "/codes", 1) in arrays:
-            array = finer(array, due.shape)
         if is_widened_stock(place, array):
             templates[name] = jnp.zeros_like(place.array, np.float32)
             due = due.update(dtype=np.float32)
-        elif _is_stock(place) and is_half(array) and due.dtype == np.float32:
-            array = array.astype(np.float32)
         if array.shape != due.shape or array.dtype != due.dtype:
             misshapen.append(f"{name} is {type_of(array)}, not {type_of(due)}")
         fitted[name] = array
@@ -132,11 +125,7 @@ def steps_taken(arrays: Mapping[str, jax.Array | np.ndarray]) -> int:
 
 def is_widened_stock(place: Place, saved: np.ndarray) -> bool:
     """Whether stock state started in half precision, and our float32 updates then widened it."""
-    return _is_stock(place) and is_half(place.array) and saved.dtype == np.float32
-
-
-def _is_stock(place: Place) -> bool:
-    return not base.is_ours(place.state)
+    return not base.is_ours(place.state) and is_half(place.array) and saved.dtype == np.float32
 
 
 def places(opt_state: Tree) -> dict[str, Place]:

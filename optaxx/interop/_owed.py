@@ -28,8 +28,8 @@ def restamp(
     out: Arrays,
     owner: StateName,
     rate_count: str,
-    home: StateName | None,
-    origins: Mapping[str, StateName],
+    predecessor: StateName | None,
+    holders: Mapping[str, StateName],
     export: Export,
     report: Report,
 ) -> set[str]:
@@ -39,18 +39,18 @@ def restamp(
         out: The new arrays, which are changed.
         owner: A deferred optimizer's state among them.
         rate_count: The name of its step count.
-        home: The saved state that it has its ring from.
-        origins: The saved state that each of its weights has its arrays from.
+        predecessor: The saved state that it has its ring from.
+        holders: The saved state that each of its weights has its arrays from.
         export: What was saved.
         report: For warnings.
 
     Returns:
         The tables that keep what they are owed.
     """
-    if home is not None:
-        out[rate_count] = np.full_like(out[rate_count], export.rate_count(home))
+    if predecessor is not None:
+        out[rate_count] = np.full_like(out[rate_count], export.rate_count(predecessor))
     count = out[rate_count]
-    if home is None:
+    if predecessor is None:
         out[owner.name("settled_at")] = np.asarray(Settled.at(jnp.asarray(count)).stored)
 
     carried = set()
@@ -58,13 +58,13 @@ def restamp(
         state, field, path = _names.parse(name)
         if state != owner or field != "since" or not since.ndim:
             continue
-        origin = origins.get(path)
-        if not (home and origin and _can_carry(export, origin, home, path, since)):
+        holder = holders.get(path)
+        if not (predecessor and holder and _can_carry(export, holder, predecessor, path, since)):
             out[name] = np.full_like(since, count)
             continue
         carried.add(path)
         out[name] = np.where(since == UNSTAMPED, count, since)
-        if path in export.behind[origin] and _is_wider(out, owner, export, origin, path):
+        if path in export.behind[holder] and _is_wider(out, owner, export, holder, path):
             report.say(
                 f"Some rows of {path!r} are behind, and their new columns will get the weight "
                 "decay of the steps that they missed. To avoid that, call catch_up before you "
@@ -88,27 +88,27 @@ def report_lost(
 
 
 def _can_carry(
-    export: Export, origin: StateName, home: StateName, path: str, since: np.ndarray
+    export: Export, holder: StateName, predecessor: StateName, path: str, since: np.ndarray
 ) -> bool:
     """Whether a table's stamps mean the same in the ring of its new state."""
     # A row's turn goes by its id, which in a stack depends on the size of the tables before it.
-    old_shape = np.asarray(export.get(origin, "since", path)).shape
+    old_shape = np.asarray(export.get(holder, "since", path)).shape
     if old_shape[1:] != since.shape[1:]:
         return False
     # In format version 1, it also depends on the table's size. See `backlog.due`.
-    settled = export.settled(origin)
+    settled = export.settled(holder)
     goes_by_size = settled is None or not settled.has_turns_by_id()
     old_share = math.ceil(old_shape[0] / backlog.RING)
     if goes_by_size and old_share != math.ceil(len(since) / backlog.RING):
         return False
-    same_step = export.rate_count(origin) == export.rate_count(home)
-    return same_step and export.agree(origin, home, ("ring", "eps", "settled_at"))
+    same_step = export.rate_count(holder) == export.rate_count(predecessor)
+    return same_step and export.agree(holder, predecessor, ("ring", "eps", "settled_at"))
 
 
-def _is_wider(out: Arrays, owner: StateName, export: Export, origin: StateName, path: str) -> bool:
+def _is_wider(out: Arrays, owner: StateName, export: Export, holder: StateName, path: str) -> bool:
     for slot in "mu", "trace":
         new = out.get(owner.name(slot, path))
-        old = export.get(origin, slot, path)
+        old = export.get(holder, slot, path)
         if new is not None and old is not None and new.shape[1:] > old.shape[1:]:
             return True
     return False

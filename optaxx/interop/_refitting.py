@@ -1,7 +1,7 @@
 """Fitting an "optaxx" export to a model or an optimizer that has changed since.
 
-Each new state continues one saved state, its home, and takes the counts from there. Each weight
-takes its arrays from whichever saved state has that weight, cut or padded to the new shape.
+Each new state takes its counts from one saved state, its predecessor. Each weight takes its arrays
+from their holder, which is whichever saved state has them, cut or padded to the new shape.
 
 Arrays that belong together load together. If one of a weight's arrays is unusable, they all start
 as `init` gives them. If a field that the others depend on is, such as Adam's count, the whole state
@@ -12,13 +12,10 @@ import contextlib
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optaxx._state import classes, search
-from optaxx._state.classes.late_weights import Betas, SavedSecondMoment
 from optaxx._state.contents import Holds
-from optaxx._state.optax_traits import ADAM_FAMILY
 from optaxx._state.traits import Traits
 from optaxx._storage import formats, int8, weight_average
 from optaxx._trees import paths
@@ -55,7 +52,7 @@ def refit(saved: Arrays, opt_state: Tree, params: Tree, report: Report) -> Array
             rate_state = state.template.rate_state
             rate_count = next(name for name, at in places.items() if at.state is rate_state)
             carried |= _owed.restamp(
-                out, state.owner, rate_count, state.home, state.origins, export, report
+                out, state.owner, rate_count, state.predecessor, state.holders, export, report
             )
     _owed.report_lost(export, carried, weights, report)
     _report_dropped(export, set().union(*(state.read for state in states)), out, report)
@@ -75,8 +72,8 @@ class _State:
         report: Report,
     ) -> None:
         self.owner = owner
-        self.home = export.home(owner)
-        self.origins: dict[str, StateName] = {}  # Of each weight that was loaded.
+        self.predecessor = export.predecessor(owner)
+        self.holders: dict[str, StateName] = {}  # Of each weight that was loaded.
         self.read: set[str] = set()  # The saved names that were loaded, or reported as unusable.
         self._places = places
         self._export = export
@@ -100,9 +97,9 @@ class _State:
     def filled(self, weights: dict[str, jax.Array]) -> Arrays:
         afresh = "started afresh"
         try:
-            self._require_sound(self.home)
+            self._require_sound(self.predecessor)
         except UnusableError as error:
-            self.home = None
+            self.predecessor = None
             afresh = f"started afresh, since {error}"
         for field in self._shared:
             self._fill_shared(field, afresh)
@@ -130,46 +127,47 @@ class _State:
     def _fill_shared(self, field: str, afresh: str) -> None:
         name = self._shared[field][""]
         (self._out[name],) = fresh = self._fresh(field, self._shared[field])
-        if self.home is None or not self._export.names(self.home, field):
+        if self.predecessor is None or not self._export.names(self.predecessor, field):
             self._report.changed(afresh, name)
             return
         try:
-            self._out[name] = self._report.fit(name, self._read_shared(self.home, field), fresh[0])
+            self._out[name] = self._report.fit(
+                name, self._read_shared(self.predecessor, field), fresh[0]
+            )
         except UnusableError as error:
             self._report.changed(f"started afresh, since {error}", name)
 
     def _fill_weight(self, path: str, weight: jax.Array | None, afresh: str) -> None:
         fields = self._names[path]
         values = {field: self._fresh(field, names) for field, names in fields.items()}
-        origin = self.home and self._export.origin(self.owner, self.home, path)
-        if origin:
+        holder = self.predecessor and self._export.holder(self.owner, self.predecessor, path)
+        if holder:
             try:
-                values = self._fitted(origin, path, values, weight)
-                self.origins[path] = origin
+                values = self._fitted(holder, path, values, weight)
+                self.holders[path] = holder
             except UnusableError as error:
                 afresh = f"started afresh, since {error}"
 
         for field, names in fields.items():
             self._out |= zip(_in_order(names), values[field], strict=True)
-        if path not in self.origins:
+        if path not in self.holders:
             for field in fields:
                 self._report.changed(afresh, self.owner.name(field, path))
-            self._hold_marks()
 
     def _fitted(
-        self, origin: StateName, path: str, fresh: dict[str, Value], weight: jax.Array | None
+        self, holder: StateName, path: str, fresh: dict[str, Value], weight: jax.Array | None
     ) -> dict[str, Value]:
         """Returns one weight's arrays, by field, with as much of the saved ones as fits."""
         # All its names count as read, even if the first field turns out to be unusable.
-        parts = {field: self._parts(origin, field, path) for field in fresh}
+        parts = {field: self._parts(holder, field, path) for field in fresh}
         _repeat_for_each_row(parts, fresh)
         saved = {}
         for field, value in fresh.items():
-            name = origin.name(field, path)
+            name = holder.name(field, path)
             saved[field] = _fitting.read(name, parts[field], value, self._codec(field))
         _fitting.require_alike(
-            {origin.name(field, path): value for field, value in saved.items()},
-            {origin.name(field, path): value for field, value in fresh.items()},
+            {holder.name(field, path): value for field, value in saved.items()},
+            {holder.name(field, path): value for field, value in fresh.items()},
         )
 
         fresh = dict(fresh)
@@ -179,14 +177,13 @@ class _State:
                 fresh[field] = [fresh[field][0].astype(np.float32)]
         if isinstance(self.template, classes.AverageState):
             fresh["average"] = _new_average(saved["average"], fresh["average"], weight)
-        if self.home and not self._export.agree(origin, self.home, self._traits.together):
-            saved = self._from_another_group(origin, path, saved)
+        if self.predecessor and not self._export.agree(
+            holder, self.predecessor, self._traits.together
+        ):
+            saved = self._from_another_group(holder, path, saved)
 
         fitted = {}
         for field, value in saved.items():
-            has_grown = np.greater(fresh[field][0].shape, value[0].shape).any()
-            if has_grown:
-                self._hold_marks()
             name = self.owner.name(field, path)
             fitted[field] = _fitting.fit(
                 name, value, fresh[field], self._codec(field), self._report
@@ -194,21 +191,21 @@ class _State:
         return fitted
 
     def _from_another_group(
-        self, origin: StateName, path: str, saved: dict[str, Value]
+        self, holder: StateName, path: str, saved: dict[str, Value]
     ) -> dict[str, Value]:
         """Returns a weight's arrays, if its old group had other counts than its new one."""
-        self._require_sound(origin)
+        self._require_sound(holder)
         if isinstance(self.template, classes.AverageState):
-            clocks = self._read_shared(origin, "clock"), self._out[self.owner.name("clock")]
+            clocks = self._read_shared(holder, "clock"), self._out[self.owner.name("clock")]
             whole, part = weight_average.on_another_clock(
                 saved["seen_whole"][0], saved["seen_part"][0], *clocks
             )
             return saved | {"seen_whole": [whole], "seen_part": [part]}
         if not self._traits.moments:
             raise UnusableError(
-                f"{origin.scope}{origin.kind} was at another step than its new group"
+                f"{holder.scope}{holder.kind} was at another step than its new group"
             )
-        if self.home and not self._export.agree(origin, self.home, ("count",)):
+        if self.predecessor and not self._export.agree(holder, self.predecessor, ("count",)):
             for field in saved:
                 self._report.changed("moved to another step count", self.owner.name(field, path))
         return saved
@@ -218,13 +215,9 @@ class _State:
         traits = self._traits
         fresh = [to_numpy(_native.raw(self._places[name].array)) for name in _in_order(names)]
 
-        if _moments.is_marked(traits.moments, field, self._count()):
-            if traits.moments == ADAM_FAMILY:
-                typical = np.full(fresh[0].shape, self._typical_nu)
-                return _fitting.in_format_of(fresh, typical, self._codec(field))
-            # In int8 the marks go into the scales, which multiply the rows.
-            marked = SavedSecondMoment.of_late_weights(fresh[-1].shape, fresh[-1].dtype)
-            return [*fresh[:-1], marked.stored]
+        if _moments.needs_a_typical_start(traits.moments, field, self._count()):
+            typical = np.full(fresh[0].shape, self._typical_nu)
+            return _fitting.in_format_of(fresh, typical, self._codec(field))
         if search.holds(self.template, field) is Holds.STAMPS:
             return [np.full_like(fresh[0], _owed.UNSTAMPED)]
         is_a_schedule = not traits.moments and "step" in traits.metrics()
@@ -234,7 +227,7 @@ class _State:
 
     @functools.cached_property
     def _typical_nu(self) -> float:
-        """The second moment from which stock Adam starts a late weight, having no mark for one."""
+        """The second moment from which a weight starts if it has none that was saved."""
         export = self._export
         codec = self._codec("nu")
         found = []
@@ -253,15 +246,6 @@ class _State:
     def _count(self) -> int:
         count = self._out.get(self.owner.name("count"))
         return 0 if count is None or count.ndim else int(count)
-
-    def _hold_marks(self) -> None:
-        name = self.owner.name("betas")
-        if not _moments.is_marked(self._traits.moments, "nu", self._count()):
-            return
-        if self._traits.moments == ADAM_FAMILY:
-            self._report.say(_moments.STOCK_START)
-        elif name in self._out:
-            self._out[name] = Betas(jnp.asarray(self._out[name])).holding_marks()
 
     def _parts(self, old: StateName, field: str, path: str) -> Arrays:
         names = self._export.names(old, field, path)

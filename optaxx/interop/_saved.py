@@ -1,4 +1,14 @@
-"""An "optaxx" export, searched for what a changed optimizer needs."""
+"""An "optaxx" export, searched for what a changed optimizer needs.
+
+A group's label is only its position, which changes when a group is added. So groups are recognised
+by the weights in them. Say a run had two groups, and `c` is now moved from one to the other:
+
+    saved    defaults/Adam: a, b, c      group0/Adam: d, e
+    new      defaults/Adam: a, b         group0/Adam: c, d, e
+
+The new `group0/Adam` has most weights in common with the saved one. So that is its `predecessor`,
+and gives it the step count. The moments of `c` come from their `holder`, the saved `defaults/Adam`.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -27,9 +37,6 @@ class _Kinship(NamedTuple):
 class Export:
     """The arrays of an export, and the way from a state of the new optimizer to a saved one.
 
-    A group's label is only its position, which changes when a group is added. So groups are
-    recognised by the weights in them.
-
     Attributes:
         arrays: What was saved, by name.
         index: Those names, by state, weight and field.
@@ -48,28 +55,26 @@ class Export:
         """Returns the saved states of the same class, in any group."""
         return [old for old in self.index if old.kind == state.kind]
 
-    def home(self, new: StateName) -> StateName | None:
+    def predecessor(self, new: StateName) -> StateName | None:
         """Returns the saved state that a new one continues, and whose counts it takes."""
         candidates = self.of_kind(new)
-        if not candidates:
-            return None
-        best = max(candidates, key=lambda old: self._kinship(old, new))
-        if any(self._kinship(best, new)):
+        best = max(candidates, key=lambda old: self._kinship(old, new), default=None)
+        if best is None or any(self._kinship(best, new)):
             return best
 
-        # Two groups with other weights are strangers. But if one of them has no weight to go by,
-        # any saved state will do, provided that they are all alike.
+        # Nothing ties the two together. If both have weights, they are other groups. But plain SGD
+        # has no state for any weight. Its count can then come from any group, if they all agree.
         if self._new_weights[new.scope] and self._old_weights[best.scope]:
             return None
         all_alike = all(self.agree(old, best, self._own_fields(old, best)) for old in candidates)
         return best if all_alike else None
 
-    def origin(self, new: StateName, home: StateName | None, path: str) -> StateName | None:
+    def holder(self, new: StateName, predecessor: StateName | None, path: str) -> StateName | None:
         """Returns the saved state of this kind that has a weight's arrays."""
-        if home is not None and path in self.index[home]:
-            return home
-        holders = [old for old in self.of_kind(new) if path in self.index[old]]
-        return holders[0] if len(holders) == 1 else None
+        if predecessor is not None and path in self.index[predecessor]:
+            return predecessor
+        found = [old for old in self.of_kind(new) if path in self.index[old]]
+        return found[0] if len(found) == 1 else None
 
     def names(self, state: StateName | None, field: str, path: str = "") -> ValueNames:
         """Returns the names under which a value was saved. There are none if it was not."""

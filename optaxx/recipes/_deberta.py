@@ -155,7 +155,7 @@ def deberta(
         scale_by_learning_rate(rate),
     )
     if period > 0:
-        tx = lookahead(tx, period=period, alpha=alpha)
+        tx = lookahead(tx, period, alpha)
     if calls > 1:
         tx = accumulate(tx, calls)
     if fp16:

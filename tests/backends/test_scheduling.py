@@ -1,7 +1,6 @@
 """Each false dependency saves something. Without it, the compiler's program is worse."""
 
 import importlib
-import re
 import types
 from unittest import mock
 
@@ -47,18 +46,6 @@ def without_waiting(never, x, replacing=None, stored=False):
     return x if replacing is None else jnp.broadcast_to(x, replacing.shape)
 
 
-def instructions(program):
-    return program.as_text().count("\n")
-
-
-def loops_that_can_start_at_once(program):
-    """The loops over a leaf whose operands are all arguments of the step."""
-    _, _, entry = program.as_text().partition("\nENTRY")
-    arguments = set(re.findall(r"(%\S+) = \S+ parameter\(", entry))
-    loops = re.findall(r"= f32\[512,512\]\S* fusion\((.*?)\)", entry)
-    return sum(set(re.findall(r"%[\w.-]+", operands)) <= arguments for operands in loops)
-
-
 AVERAGED = ox.average_weights(ox.sgd(0.1), 0.9)
 BITS_24 = ox.master_weights(ox.adam(), bits=24)
 # By module: a program, and the cost that is to be lower.
@@ -66,10 +53,8 @@ USES = {
     "_backends.cpu": (twins_step, h.temporaries),
     "_inspect.leaf_norms": (lambda: sparse_step(ox.track_leaf_norms(ox.sgd(0.1))), h.temporaries),
     "_precision.master": (lambda: dense_step(BITS_24, jnp.bfloat16), h.temporaries),
-    "_rules.moments": (lambda: dense_step(ox.adam()), loops_that_can_start_at_once),
     "_rules.trust_ratio": (lambda: dense_step(ox.lamb()), h.temporaries),
     "_sparse.backlog": (lambda: sparse_step(ox.deferred_momentum(0.1)), h.temporaries),
-    "_state.classes.late_weights": (lambda: dense_step(ox.adam()), instructions),
     "_storage.formats": (lambda: dense_step(ox.adam(state_dtype=jnp.int8)), h.temporaries),
     "_storage.weight_average": (lambda: sparse_step(AVERAGED), h.temporaries),
     "_structure.averaging": (lambda: sparse_step(AVERAGED), h.temporaries),

@@ -15,7 +15,9 @@ from tests import helpers as h
 from tests.table import TABLE, with_small_int8
 
 SPECS = {"bias": P(), "kernel": P("data", "model"), "table": P("data", None)}
-STACK = ox.dynamic_loss_scale(ox.master_weights(ox.lookahead(ox.lamb(0.1), period=2)), init_scale=1)
+STACK = ox.dynamic_loss_scale(
+    ox.master_weights(ox.lookahead(ox.lamb(0.1), sync_period=2)), init_scale=1
+)
 
 
 def place(tree, mesh, specs=SPECS):

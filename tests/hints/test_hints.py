@@ -24,7 +24,7 @@ CHAINS = {
         ox.average_weights(ox.prune(optax.chain(CLIP, ox.lazy(INT8)), 20), 0.5), bits=24
     ),
     "rounding in lazy": ox.lazy(ox.stochastic_rounding(ox.sgd(0.1, 0.9, state_dtype="bfloat16"))),
-    "dense": ox.master_weights(ox.lookahead(ox.accumulate(INT8, 2), period=2)),
+    "dense": ox.master_weights(ox.lookahead(ox.accumulate(INT8, 2), sync_period=2)),
     "deferred": ox.skip_spikes(ox.master_weights(ox.deferred_adam(0.1, weight_decay=0.1))),
 }
 READ = {

@@ -21,7 +21,7 @@ TABLE_OPTIMIZERS = {"adagrad": ox.adagrad(0.1, row_wise=True), "lazy": ox.lazy(o
 def stack():
     rule = ox.lamb(ox.warmup_schedule(0.1, 20), state_dtype="bfloat16")
     pruned = ox.prune(rule, lambda count: 5.0 * count, period=2)
-    inner = optax.MultiSteps(ox.lookahead(pruned, period=3), 2)
+    inner = optax.MultiSteps(ox.lookahead(pruned, sync_period=3), 2)
     return ox.dynamic_loss_scale(ox.master_weights(inner), init_scale=2, growth_interval=4)
 
 

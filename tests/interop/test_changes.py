@@ -34,61 +34,9 @@ def test_with_no_change_it_is_the_strict_import():
     chex.assert_trees_all_equal(restored, state, strict=True)
 
 
-@pytest.mark.parametrize("size", [1e-4, 1e4])
-@pytest.mark.parametrize(
-    "tx",
-    [
-        ox.adam(1.0),
-        ox.radam(1.0),
-        ox.adamax(1.0),
-        ox.adam(1.0, state_dtype=jnp.bfloat16),
-        with_small_int8(ox.adam(1.0, state_dtype=jnp.int8)),
-        ox.deferred_adam(1.0),
-    ],
-)
-@pytest.mark.in_turn("size")
-@pytest.mark.slow
-def test_new_leaves_and_rows_step_no_more_than_the_rate(tx, size):
-    def train(params, state, grads, steps):
-        def step(carry, _):
-            new = ox.catch_up(*h.stepper(tx)(*carry, grads))
-            return new, optax.tree.sub(new[0], carry[0])
-
-        return jax.lax.scan(step, (optax.tree.zeros_like(params), state), length=steps)
-
-    old, params = h.tree(), h.tree(0, shapes=GROWN)
-    (_, state), _ = train(old, tx.init(old), old, 3000)
-    saved = export_state(state, old, "optaxx")
-    with pytest.warns(UserWarning, match=r"(?s)afresh: [^\n]*'new' in .*from 16 to 20"):
-        resumed = import_state(saved, tx.init(params), params, "optaxx", strict=False)
-    table = jnp.concatenate([old["table"], size * params["table"][16:]])
-    grads = old | {
-        "new": size * params["new"],
-        "table": ox.IndexedSlices(range(20), table, (20, 4)),
-    }
-    _, steps = train(params, resumed, grads, 40)
-    for x in (steps["new"], steps["table"][:, 16:]):
-        assert 0.9 < abs(x).max() < 1.001
-    h.assert_close(steps["bias"], train(old, state, old, 40)[1]["bias"], 0.02)
-
-
-def test_a_new_row_is_also_limited_while_deferred_adam_leaves_it_idle():
-    tx, w = ox.deferred_adam(1.0), jnp.zeros(2)
-    state = import_state(
-        {"Accl1___": [0.0], "Accl2___": [0.0]}, tx.init(w[:1]), w[:1], "popart", step=5000
-    )
-    with pytest.warns(UserWarning, match="from 1 to 2"):
-        state = import_state(
-            export_state(state, w, "optaxx"), tx.init(w), w, "optaxx", strict=False
-        )
-    grads = [ox.IndexedSlices([1 if i == 0 else 0], [1.0], (2,)) for i in range(30)]
-    end, state = ox.catch_up(*h.run(tx, w, grads, state))
-    h.assert_close(end[1], -(1 - 0.9**30) / 0.1, 0.01)
-
-
 def test_stock_adam_starts_new_leaves_from_a_typical_moment():
     params = h.tree(0, shapes=GROWN)
-    old, new = resume(optax.adam(0.1), optax.adam(0.1), params, "differs|Stock optax's Adam")
+    old, new = resume(optax.adam(0.1), optax.adam(0.1), params, "differs")
     h.assert_close(new[0].nu["new"], max(x.mean() for x in old[0].nu.values()))
     chex.assert_trees_all_equal(new[0].nu["table"][:16], old[0].nu["table"])
 
@@ -143,37 +91,6 @@ def test_the_default_is_strict_and_says_so():
     saved, params = export_state(ox.adam().init(h.tree()), None, "optaxx"), h.tree(0, shapes=GROWN)
     with pytest.raises(ValueError, match="strict=False"):
         import_state(saved, ox.adam().init(params), params, "optaxx")
-
-
-@pytest.mark.parametrize("joins", [100, 690, 750])
-@pytest.mark.parametrize(
-    "tx",
-    [
-        ox.adam(1.0, b2=0.99, b1=0.5),
-        ox.radam(1.0, b2=0.99, b1=0.5),
-        with_small_int8(ox.adam(1.0, b2=0.99, b1=0.5, state_dtype=jnp.int8)),
-        ox.skip_nonfinite(ox.deferred_adam(1.0, b2=0.99, b1=0.5)),
-    ],
-)
-@pytest.mark.in_turn("joins")
-@pytest.mark.slow
-def test_a_new_weight_is_limited_until_its_moments_have_grown_and_no_longer(tx, joins):
-    @jax.jit
-    def train(w, state, steps):
-        small = jax.tree.map(lambda x: jnp.full_like(x, 1e-3), w)
-        state = jax.lax.fori_loop(0, steps, lambda _, x: tx.update(small, x, w)[1], state)
-        return state, tx.update(optax.tree.ones_like(w), state, w)[0]
-
-    old = {"a": jnp.zeros((2, 2))}
-    new = old | {"b": old["a"]}
-    saved = export_state(train(old, tx.init(old), joins)[0], old, "optaxx")
-    with pytest.warns(UserWarning, match="afresh"):
-        state = import_state(saved, tx.init(new), new, "optaxx", strict=False)
-    state, spike = train(new, state, 500)
-    assert abs(spike["b"]).max() < 1.001 and abs(spike["a"]).min() > 4
-    state, spike = train(new, state, 900)
-    h.assert_close(spike["b"], spike["a"], 0.1)
-    h.assert_close(optax.tree.get(state, "betas"), np.array([0.5, 0.99]))
 
 
 @pytest.mark.parametrize("shape", [(8, 6), (10, 4), (10, 6)])

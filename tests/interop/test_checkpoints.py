@@ -149,8 +149,6 @@ def test_version_1s_scales_of_a_stacked_leaf_are_converted_exactly(read):
         new = import_state(export_state(old, w, "optaxx"), template, w, "optaxx", strict=strict)
         chex.assert_trees_all_equal_shapes_and_dtypes(new, template)
         np.testing.assert_equal(stacked.moments(new), expected)
-    as_it_is, converted = (h.run(stacked.TX, w, [w], x)[0] for x in (old, new))
-    h.assert_close(as_it_is, converted, atol=0.03)  # It also trains on unconverted.
 
 
 def test_a_saved_window_of_the_deberta_recipe_goes_on():
@@ -175,22 +173,19 @@ AROUND_VERSION_1 = {
 
 
 @pytest.mark.parametrize("name", AROUND_VERSION_1)
-def test_version_1s_scales_of_a_stacked_leaf_train_on_under_any_wrapper(name):
+def test_version_1s_scales_of_a_stacked_leaf_are_refused_until_converted(name):
     weights = h.tree(0, shapes=stacked.SHAPES)
     old = jax.device_put(from_pickle(stacked.FOLDER, None))
-    converted = import_state(
-        export_state(old, weights, "optaxx"), stacked.fresh(), weights, "optaxx"
-    )
     tx = AROUND_VERSION_1[name](stacked.TX)
+    state = AROUND_VERSION_1[name](stacked.TX._replace(init=lambda _: old)).init(weights)
     grads = {"layers": ox.IndexedSlices([1], weights["layers"][:1], stacked.SHAPES["layers"])}
 
-    def run(inner_state):
-        state = AROUND_VERSION_1[name](stacked.TX._replace(init=lambda _: inner_state)).init(
-            weights
-        )
-        end, state = h.run(tx, weights, [grads], state)
-        end, state = ox.reset_rows(tx, end, state, {"layers": [0]}, {"layers": 0.0})
-        assert not optax.tree.get(state, "mu").scales["layers"][0].any()
-        return h.run(tx, end, [grads], state)[0]
+    with pytest.raises(ValueError, match=r"format version 1.*export_state"):
+        h.run(tx, weights, [grads], state)
+    with pytest.raises(ValueError, match=r"format version 1.*export_state"):
+        ox.reset_rows(tx, weights, state, {"layers": [0]}, {"layers": 0.0})
 
-    h.assert_close(run(old), run(converted), atol=0.06)  # As above, for each of two steps.
+    saved = export_state(state, weights, "optaxx")
+    converted = import_state(saved, tx.init(weights), weights, "optaxx")
+    end, _ = h.run(tx, weights, [grads], converted)
+    assert (end["layers"][1] != weights["layers"][1]).any()

@@ -97,13 +97,13 @@ def test_each_outcome_is_right_or_names_the_array(row):
                 assert name in said, case
                 continue
             got = export_state(restored, None, "optaxx")
-            got |= {k: abs(x) for k, x in got.items() if "betas" in k}  # See `late_weights`.
             changed = {k for k in names if not same(got[k], good[k])}
             assert not (strict and changed), case
             assert all(is_named(k, said) for k in changed), case
             if re.search(rf"afresh, since [^\n]*{parts(name)[1]}", said) and parts(name)[2]:
                 mates = [k for k in names if parts(k)[::2] == parts(name)[::2]]
-                floats = [k for k in mates if got[k].dtype.kind != "i"]
+                # Adam's second moment starts from a typical one, and not from zero.
+                floats = [k for k in mates if got[k].dtype.kind != "i" and "Adam.nu" not in k]
                 assert all(
                     np.allclose(*(np.float32(x[k]) for x in (got, fresh))) for k in floats
                 ), case

@@ -116,7 +116,7 @@ PAIRS = [
 @pytest.mark.parametrize(("side", "rule", "tx", "options"), PAIRS)
 def test_both_go_on_alike(side, rule, tx, options, direction):
     grads = h.gradients(2 * HALF)
-    ours = list(map(h.every_row, grads)) if hasattr(tx.init(h.tree()), "inner_state") else grads
+    ours = list(map(h.every_row, grads)) if tx is NESTED else grads
 
     def current(other):
         return {k: jnp.array(theirs(k, w.detach().numpy())) for k, w in other.weights.items()}

@@ -1,47 +1,95 @@
-"""Weights that an import adds to a run, where their marks cannot be exact."""
+"""Weights that an import adds to a run, and the checkpoints in which release 0.2 marked them."""
+
+import pickle
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import optaxx as ox
 from optaxx.interop import export_state, import_state
 from tests import helpers as h
+from tests.interop import marked
+
+ADAMS = {
+    "adam": ox.adam(1.0),
+    "radam": ox.radam(1.0),
+    "bfloat16": ox.adam(1.0, state_dtype=jnp.bfloat16),
+    "int8": ox.adam(1.0, state_dtype=jnp.int8),
+    "compact": ox.compact_state(ox.adam(1.0)),
+    "deferred": ox.deferred_adam(1.0),
+}
 
 
-def repeated(tx, weights, state, grads, steps):
-    return jax.lax.fori_loop(0, steps, lambda _, run: h.stepper(tx)(*run, grads), (weights, state))
+def steps_of(tx, state, weights, size, count):
+    """Returns the state after some equal gradients, and the size of each step."""
+    grads = jax.tree.map(lambda x: jnp.full_like(x, size), weights)
+
+    def step(state, _):
+        updates, state = tx.update(grads, state, weights)
+        return state, jax.tree.map(lambda x: -x.mean(-1), updates)
+
+    return jax.lax.scan(step, state, length=count)
 
 
-def grown(tx, old_shape, new_shape):
-    """Returns the state after 2,000 small gradients, and that state fitted to a new shape."""
-    old = jnp.zeros(old_shape)
-    new = jnp.zeros(new_shape)
-    old, state = repeated(tx, old, tx.init(old), old + 0.01, 2000)
+def adam_in_numpy(nu, step, size, count):
+    """Returns the steps of a weight whose first moment is zero, in float64."""
+    mu = 0
+    sizes = []
+    for t in range(step + 1, step + count + 1):
+        mu = 0.9 * mu + 0.1 * size
+        nu = 0.999 * nu + 0.001 * size**2
+        sizes.append(mu / (1 - 0.9**t) / np.sqrt(nu / (1 - 0.999**t)))
+    return np.array(sizes)
+
+
+@pytest.mark.parametrize("name", ADAMS)
+def test_new_rows_and_leaves_start_from_the_second_moment_of_the_others(name):
+    tx = ADAMS[name]
+    old = {"table": jnp.zeros((64, 64))}
+    new = {"table": jnp.zeros((72, 64)), "head": jnp.zeros((64, 64))}
+    state, _ = steps_of(tx, tx.init(old), old, 0.01, 5000)
     saved = export_state(state, old, "optaxx")
     with pytest.warns(UserWarning, match="resized"):
-        return state, import_state(saved, tx.init(new), new, "optaxx", strict=False)
+        state = import_state(saved, tx.init(new), new, "optaxx", strict=False)
+
+    _, steps = steps_of(tx, state, new, 0.01, 40)
+    expected = adam_in_numpy(0.01**2 * (1 - 0.999**5000), 5000, 0.01, 40)
+    h.assert_close(steps["head"].mean(1), expected, 0.05)
+    h.assert_close(steps["table"][:, 64:].mean(1), expected, 0.05)
+    h.assert_close(steps["table"][:, :64].mean(1), 1, 0.05)
 
 
-@pytest.mark.parametrize(
-    "tx",
-    [ox.adam(1.0, state_dtype=jnp.int8), ox.compact_state(ox.adam(1.0))],
-    ids=["own", "compact"],
-)
-def test_in_int8_new_columns_leave_the_old_ones_alone_and_step_no_further(tx):
-    same, wider = grown(tx, (64, 64), (64, 72))
-    expected = float(tx.update(jnp.ones((64, 64)), same)[0].mean())
-    updates, _ = tx.update(jnp.ones((64, 72)), wider)
-    assert expected < -3
-    assert updates[:, :64].mean() == pytest.approx(expected, rel=0.05)
-    assert updates[:, 64:].mean() > 1.05 * expected
+@pytest.fixture(scope="module")
+def saved_by_0_2():
+    return jax.device_put(pickle.loads((marked.FOLDER / "state.pickle").read_bytes()))
 
 
-def test_under_deferred_adam_a_new_row_moves_at_least_about_half_as_far_as_under_adam():
-    def moved(tx):
-        run = jnp.zeros((3, 1)), grown(tx, (2, 1), (3, 1))[1]
-        run = repeated(tx, *run, ox.IndexedSlices([2], [[1.0]], (3, 1)), 1)
-        run = repeated(tx, *run, ox.IndexedSlices([0], [[1.0]], (3, 1)), 60)
-        return float(ox.catch_up(*run)[0][2, 0])
+@pytest.mark.parametrize("name", marked.OPTIMIZERS)
+def test_an_import_raises_a_marked_moment_to_a_typical_one(name, saved_by_0_2):
+    tx, weights = marked.OPTIMIZERS[name], marked.WEIGHTS
+    saved = export_state(saved_by_0_2[name], weights, "optaxx")
+    assert any((x < 0).any() for key, x in saved.items() if ".nu/" in key)
 
-    assert 0.45 < moved(ox.deferred_adam(1.0)) / moved(ox.adam(1.0)) <= 1
+    state = import_state(saved, tx.init(weights), weights, "optaxx")
+    moments = export_state(ox.catch_up(weights, state)[1], weights, "torch")
+    h.assert_close(moments["new.exp_avg_sq"], moments["old.exp_avg_sq"].mean(), 0.01)
+    _, steps = steps_of(tx, state, weights, 0.01, 100)
+    assert steps["new"].min() > 0.1 and steps["new"].max() < 1.05
+
+
+@pytest.mark.parametrize("name", ["adam", "int8", "deferred"])
+def test_a_marked_state_that_is_restored_as_it_is_trains_on(name, saved_by_0_2):
+    tx, weights = marked.OPTIMIZERS[name], marked.WEIGHTS
+    moments = export_state(saved_by_0_2[name], weights, "torch")
+    _, steps = steps_of(tx, saved_by_0_2[name], weights, 0.01, 200)
+    expected = adam_in_numpy(abs(moments["new.exp_avg_sq"]).mean(), 2001, 0.01, 200)
+    h.assert_close(steps["new"][50:].mean(1), expected[50:], 0.05)
+
+
+def test_injected_settings_of_lookahead_take_their_new_names(saved_by_0_2):
+    w = jnp.zeros(2)
+    saved = export_state(saved_by_0_2["lookahead"], w, "optaxx")
+    state = import_state(saved, marked.injected_lookahead().init(w), w, "optaxx")
+    assert state.hyperparams == {"sync_period": 3, "slow_step_size": 0.25}

@@ -183,9 +183,9 @@ def test_a_parameter_that_never_had_a_gradient():
     saved = trained(loss=lambda layer: layer.weight.sum())[1].state_dict()
     saved["state"][0]["step"] += 5000
     state = import_state(saved, ADAM, PARAMS, "torch")
-    assert export_state(state, PARAMS, "torch", like=saved)["state"].keys() == {0}
-    end, _ = h.run(ox.adam(), PARAMS, [PARAMS] * 20, state)
-    assert 10e-3 < 1 - end["bias"][0] <= 20e-3  # As in PyTorch, no step is above the rate.
+    moments = export_state(state, PARAMS, "torch")
+    assert not moments["bias.exp_avg"].any()
+    h.assert_close(moments["bias.exp_avg_sq"], saved["state"][0]["exp_avg_sq"].mean().item())
 
 
 def test_a_sparse_momentum_buffer():

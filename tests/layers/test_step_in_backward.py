@@ -62,7 +62,7 @@ RULES = {
     "stock lamb": optax.lamb(0.01, eps=1e-3),
     "adafactor": optax.adafactor(0.01, min_dim_size_to_factor=4),
     "muon": ox.muon(optax.linear_schedule(0.01, 0.001, 3), eps=1e-3),
-    "lookahead": ox.lookahead(RULE, period=2),
+    "lookahead": ox.lookahead(RULE, sync_period=2),
     "groups": ox.param_groups(ox.sgd, [{"mask": "bias", "lr_scale": 2}], learning_rate=0.01),
 }
 

@@ -61,23 +61,6 @@ def test_a_moments_own_dtype():
         ox.sgd(0.1, 0.9, accumulator_dtype=jnp.float16)
 
 
-@pytest.mark.parametrize(
-    ("make", "both", "ignored"),
-    [
-        (ox.lookahead, {"sync_period": 2, "period": 5}, "period"),
-        (ox.lookahead, {"slow_step_size": 0.1, "alpha": 0.2}, "alpha"),
-        (
-            lambda _, **x: ox.sgd(0.1, 0.9, **x),
-            {"accumulator_dtype": "bfloat16", "state_dtype": "int8"},
-            "state_dtype",
-        ),
-    ],
-)
-def test_two_values_for_one_setting_are_reported(make, both, ignored):
-    with pytest.raises(ValueError, match=f"{ignored}=.* the same setting"):
-        make(ox.sgd(0.1), **both)
-
-
 def test_mu_dtype_may_be_complex():
     w = jnp.array([1 + 2j, -3j])
     ours, stock = (
@@ -85,3 +68,8 @@ def test_mu_dtype_may_be_complex():
         for adam in (ox.adam, optax.adam)
     )
     chex.assert_trees_all_close(ours, stock, rtol=1e-5)
+
+
+def test_two_dtypes_for_the_velocity_are_refused():
+    with pytest.raises(ValueError, match="accumulator_dtype and state_dtype are one setting"):
+        ox.sgd(0.1, 0.9, accumulator_dtype="bfloat16", state_dtype="int8")

@@ -284,9 +284,8 @@ def test_a_grown_or_float32_run_of_stock_adam_goes_on(shape, was_compact):
     tx, w = ox.compact_state(adam := optax.adam(1.0)), {"w": jnp.ones((64, 64))}
     saved = export_state(h.run(tx if was_compact else adam, w, [w] * 50)[1], w, "optaxx")
     grown = {"w": jnp.ones(shape)}
-    with pytest.warns(UserWarning) as said:
+    with pytest.warns(UserWarning, match="resized"):
         state = import_state(saved, tx.init(grown), grown, "optaxx", strict=False)
-    assert "resized" in str(said[0].message) and "Stock" in str(said[1].message)
     step = -jax.jit(tx.update)(grown, state, grown)[0]["w"]
     h.assert_close(step[:64, :64].mean(), 1, 0.05)
     h.assert_close(step[-1, -1], 0.1, 0.1)

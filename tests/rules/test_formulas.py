@@ -149,17 +149,3 @@ def test_schedules_agree_with_optax(decay, theirs, warmup):
 def test_zero_warmup_starts_at_the_peak(decay):
     schedule = ox.warmup_schedule(2.0, 10, warmup_steps=0, decay=decay)
     assert (schedule(0), schedule(10**9)) == (2, 2 if decay == "constant" else 0)
-
-
-@pytest.mark.parametrize(
-    ("make", "released", "name"),
-    [
-        (ox.adam, "after_correction", "denominator"),
-        (ox.adamax, "decay", "moment"),
-        (ox.adagrad, "root", "moment"),
-    ],
-)
-def test_a_released_name_for_the_place_of_eps_still_means_the_default(make, released, name):
-    options = {"eps_placement": released}, {"eps_placement": name}, {}
-    ends = [h.run(make(0.1, eps=0.5, **x), h.tree(), h.gradients(2))[0] for x in options]
-    h.assert_close(ends[:2], ends[1:], 0, 0)

@@ -232,10 +232,12 @@ def test_a_product_over_the_gradients_rows_alone_is_exact():
     ],
     ids=["rms", "adam", "custom"],
 )
-def test_padding_does_not_turn_a_norm_into_nan(rule):
+def test_a_norm_after_a_rule_with_no_eps_is_refused(rule):
     tx, w = ox.lazy(optax.chain(rule, optax.clip_by_global_norm(1))), jnp.zeros((4, 2))
-    end, _ = h.run(tx, w, [ox.IndexedSlices([1, 1], jnp.ones((2, 2)), w.shape)])
-    h.assert_close(end, np.array([0, 0.5**0.5, 0, 0])[:, None] * np.ones(2))
+    grads = [ox.IndexedSlices([1, 1], jnp.ones((2, 2)), w.shape)]
+    with pytest.raises(ValueError, match="eps above 0"):
+        h.run(tx, w, grads)
+    assert jnp.isfinite(h.run(ox.lazy(rule), w, grads)[0]).all()  # Alone, it keeps rows apart.
 
 
 def test_rows_of_integer_state_that_become_floats_are_refused():

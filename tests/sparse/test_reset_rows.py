@@ -40,7 +40,7 @@ CHAINS = {
     ),
     "frozen": ox.train_only(LAZY, "bias"),
     "accumulate": ox.accumulate(ox.adam(0.1), 2),
-    "lookahead": ox.lookahead(ox.adam(0.1), period=2),
+    "lookahead": ox.lookahead(ox.adam(0.1), sync_period=2),
     "float16 master": ox.master_weights(LAZY),
     "float16 24 bits": ox.master_weights(ox.average_weights(LAZY, 0.5), bits=24),
 }

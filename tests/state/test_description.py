@@ -170,11 +170,12 @@ def odd_rule(invert):
 
 
 @pytest.mark.parametrize("invert", [lambda v: 1 / jnp.sqrt(v), jax.lax.rsqrt, lambda v: v**-0.5])
-def test_padding_stays_out_of_a_norm_whatever_the_moments_are_called(invert):
+def test_a_rule_with_no_eps_is_noticed_whatever_its_moments_are_called(invert):
     tx = ox.lazy(optax.chain(odd_rule(invert), optax.clip_by_global_norm(0.1)))
     table = jnp.zeros((8, 4))
     grads = ox.IndexedSlices([2, 2, -1], jnp.ones((3, 4)), table.shape)
-    h.assert_close(h.run(tx, table, [grads])[0], table.at[2].set(0.05))
+    with pytest.raises(ValueError, match="eps above 0"):
+        h.run(tx, table, [grads])
 
 
 def test_every_field_of_optaxs_that_we_describe_exists():

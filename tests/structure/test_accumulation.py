@@ -72,16 +72,6 @@ def test_an_empty_microbatch_is_no_overflow_to_anything():
     assert not any(ox.leaf_norms(state)["overflowed"].values())
 
 
-def test_two_nested_windows_are_one_longer_one():
-    grads, weights = h.gradients(11), [3.0, 3.0, 1.0, 1.0, 0.0, 0.0, 2.0, 5.0, 1.0, 4.0, 0.0]
-    nested, flat = (
-        train(tx, grads, weights, flushes=[10])
-        for tx in (ox.accumulate(ox.accumulate(INNER, 2), 2), ox.accumulate(INNER, 4))
-    )
-    h.assert_close(nested[0], flat[0])
-    assert ox.metrics(nested[1])["step"] == 3
-
-
 @pytest.mark.parametrize("rule", [ox.adamw, ox.deferred_adam])
 def test_a_window_that_ends_with_none_loses_nothing_and_leaves_an_unused_leaf_alone(rule):
     inner = rule(0.1, weight_decay=0.1)
@@ -148,3 +138,16 @@ def test_misuse_raises():
         tx.update(params, tx.init(params), params, weight=jnp.ones(2))
     with pytest.raises(ValueError, match=r"weights must have shape \(3,\)"):
         ox.microbatch_mean(jnp.sum, jnp.ones((3, 2)), jnp.ones(2))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ox.accumulate(ox.skip_nonfinite(ox.accumulate(INNER, 2)), 2),
+        ox.accumulate(optax.MultiSteps(INNER, 2), 2),
+        ox.skip_nonfinite(optax.MultiSteps(ox.accumulate(INNER, 2), 2)),
+    ],
+)
+def test_a_window_inside_a_window_is_refused(tx):
+    with pytest.raises(ValueError, match="product of their lengths"):
+        tx.init(h.tree())

@@ -35,8 +35,10 @@ def test_a_frozen_gradient_is_not_computed():
 
     def products(tx):
         def step(params, state, x):
-            grads = jax.grad(lambda p: jnp.tanh(x @ p["kernel"] @ p["base"]).sum())(params)
-            return h.stepper(tx)(params, state, grads)
+            def loss(p):
+                return ox.scale_loss(jnp.tanh(x @ p["kernel"] @ p["base"]).sum(), state)
+
+            return h.stepper(tx)(params, state, jax.grad(loss)(params))
 
         text = h.compiled(step, params, tx.init(params), jnp.ones((8, 4))).as_text()
         return re.findall(r"= f32\[(?:96,80|80,96)\]\S* (?:dot|custom-call|fusion)", text)

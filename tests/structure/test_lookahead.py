@@ -8,7 +8,7 @@ import optaxx as ox
 from tests import helpers as h
 from tests import models
 
-OURS = ox.lookahead(ox.adam(0.01), period=3, alpha=0.25)
+OURS = ox.lookahead(ox.adam(0.01), sync_period=3, slow_step_size=0.25)
 
 
 def reference(params, grads):
@@ -42,7 +42,7 @@ def test_inside_an_nnx_optimizer():
 
 
 def test_extra_arguments_reach_the_inner_rule():
-    tx, w = ox.lookahead(optax.polyak_sgd(), period=1), jnp.array([2.0])
+    tx, w = ox.lookahead(optax.polyak_sgd(), sync_period=1), jnp.array([2.0])
     h.assert_close(tx.update(w, tx.init(w), w, value=2.0)[0], -0.5)
 
 

@@ -47,7 +47,7 @@ def test_agrees_with_numpys_percentile(percentile, dtype, per_tensor):
 
 WRAPPERS = {
     "plain": lambda tx: tx,
-    "lookahead": lambda tx: ox.lookahead(tx, period=3, alpha=0.3),
+    "lookahead": lambda tx: ox.lookahead(tx, sync_period=3, slow_step_size=0.3),
     "master": ox.master_weights,
 }
 

@@ -6,7 +6,6 @@ import jax
 
 from optaxx._state import traits
 from optaxx._state.base import PICKLED_AS, state
-from optaxx._state.classes.late_weights import Betas
 from optaxx._state.contents import ExactByPath, Magnitudes, Means, Squares
 from optaxx._state.traits import Does, Traits
 from optaxx._types import T
@@ -29,11 +28,8 @@ Quantized.__module__ = PICKLED_AS
 class AdamState(NamedTuple):
     count: jax.Array
     mu: Means
-    nu: Squares  # Read it through `late_weights.SecondMoment`.
-    betas: jax.Array  # Read it through `saved_betas`.
-
-    def saved_betas(self) -> Betas:
-        return Betas(self.betas)
+    nu: Squares
+    betas: jax.Array  # (b1, b2), for exports.
 
     def traits(self) -> Traits:
         return traits.of_rule(self.count, "adam")
@@ -54,11 +50,8 @@ class AdamaxState(NamedTuple):
 class RAdamState(NamedTuple):
     count: jax.Array
     mu: Means
-    nu: Squares  # This and `betas` are as in `AdamState`.
+    nu: Squares
     betas: jax.Array
-
-    def saved_betas(self) -> Betas:
-        return Betas(self.betas)
 
     def traits(self) -> Traits:
         return traits.of_rule(self.count, "radam")

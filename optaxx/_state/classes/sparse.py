@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from optaxx._state import order_rules
 from optaxx._state.base import state
-from optaxx._state.classes.late_weights import Betas
 from optaxx._state.classes.rules import LearningRateState
 from optaxx._state.contents import ExactByPath, Means, Squares, Stamps
 from optaxx._state.traits import Does, Traits
@@ -63,7 +62,7 @@ class DeferredState(NamedTuple):
 class DeferredAdamState(NamedTuple):
     count: jax.Array
     mu: Means
-    nu: Squares  # This and `betas` are as in `AdamState`.
+    nu: Squares
     betas: jax.Array
     eps: jax.Array
     decays: ExactByPath  # 1 for a leaf that decays, and 0 for another.
@@ -72,9 +71,6 @@ class DeferredAdamState(NamedTuple):
     ring: jax.Array
     settled_at: jax.Array
     stale_rows: jax.Array
-
-    def saved_betas(self) -> Betas:
-        return Betas(self.betas)
 
     def settled(self) -> Settled:
         return Settled(self.settled_at)

@@ -40,7 +40,8 @@ class AccumulateState(NamedTuple):
 
     def traits(self) -> Traits:
         return Traits(
-            Does.GATES | Does.PERIODIC | Does.KEEPS_GRADIENTS,
+            Does.WINDOW | Does.GATES | Does.PERIODIC | Does.KEEPS_GRADIENTS,
+            bans=order_rules.WINDOW,
             metrics=lambda: {"step": self.count, "microbatches": self.phase},
             gate=Gate("inner_state", lambda old: self.count != cast(AccumulateState, old).count),
             steps=("count",),
