@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
-TESTS ?= not slow
+TESTS ?= not slow and not thorough
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --dist worksteal
 
@@ -15,7 +15,7 @@ setup: $(VENV)/.has-$(EXTRAS)
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml setup.py $(wildcard optaxx/_kernels/*.cc optaxx/_kernels/*.h) | $(BIN)/python
+$(VENV)/.has-%: pyproject.toml setup.py $(wildcard optaxx/_tables/kernels/*.cc optaxx/_tables/kernels/*.h) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
@@ -29,8 +29,9 @@ test: setup
 
 # The sparse tests again, as they run where the native kernels could not be built.
 test-twins: setup
-	$(PYTEST) -m '$(TESTS)' --kernels=none tests/sparse tests/tables tests/hints \
-		tests/rules/test_adagrad.py tests/backends/test_costs.py tests/backends/test_memory.py $(ARGS)
+	$(PYTEST) -m 'not slow' --kernels=none tests/sparse tests/tables tests/gradients/test_sparse*.py \
+		tests/state/test_hints.py tests/rules/test_adagrad.py \
+		tests/backends/test_costs.py tests/backends/test_memory.py $(ARGS)
 
 # The kernels' tests, on a build with GCC's AddressSanitizer and UBSan. Python itself leaks.
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -39,8 +40,8 @@ test-sanitized: setup
 		$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/sanitized .
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -q -m 'not slow' --capture=sys \
-		--kernels="$$(ls $(CURDIR)/build/sanitized/optaxx/_kernels/_rows*.so)" \
-		tests/kernels/test_results.py $(ARGS)
+		--kernels="$$(ls $(CURDIR)/build/sanitized/optaxx/_tables/kernels/_rows*.so)" \
+		tests/tables/test_kernel_results.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

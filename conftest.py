@@ -2,7 +2,9 @@
 
 import collections
 import gc
+import math
 import os
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,9 @@ from hypothesis import HealthCheck, Phase, settings
 from jax.experimental.compilation_cache import compilation_cache
 
 import optaxx
-from optaxx._kernels import library
+from optaxx._tables.kernels import library
+
+_QUICK_CASES = 2
 
 # Tests spend their time compiling. These flags spare work in making machine code, and leave XLA's
 # optimised program as it is. The last one does not, so `helpers.compiled` turns it back on.
@@ -57,17 +61,16 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `in_turn("x")`, each case takes one value of `x`. The others are `slow`."""
-    tests = collections.defaultdict(lambda: collections.defaultdict(list))
+    """Marks all but a few cases of each test as `thorough`. Each test starts from another case."""
+    tests = collections.defaultdict(list)
     for item in items:
-        if marker := item.get_closest_marker("in_turn"):
-            others = tuple(id(x) for k, x in item.callspec.params.items() if k not in marker.args)
-            tests[item.function][others].append(item)
-    for cases in tests.values():
-        for turn, variants in enumerate(cases.values()):
-            del variants[turn % len(variants)]
-            for item in variants:
-                item.add_marker("slow")
+        tests[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in tests.items():
+        stride = math.ceil(len(cases) / _QUICK_CASES)
+        first = zlib.crc32(name.encode()) % stride
+        for place, item in enumerate(cases):
+            if place % stride != first:
+                item.add_marker("thorough")
 
 
 def pytest_sessionstart(session):

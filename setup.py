@@ -6,12 +6,12 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-sources = sorted(x for x in Path("optaxx/_kernels").iterdir() if x.suffix in (".cc", ".h"))
+sources = sorted(x for x in Path("optaxx/_tables/kernels").iterdir() if x.suffix in (".cc", ".h"))
 jaxlib = distribution("jaxlib")
 
 kernels = Extension(
-    "optaxx._kernels._rows",
-    sources=["optaxx/_kernels/rows.cc"],
+    "optaxx._tables.kernels._rows",
+    sources=["optaxx/_tables/kernels/rows.cc"],
     include_dirs=[str(jaxlib.locate_file("jaxlib/include"))],
     # `library.py` refuses kernels whose sources have changed, or that are newer than its jaxlib.
     define_macros=[

@@ -10,7 +10,7 @@ from importlib.metadata import version
 import jax
 
 from benchmarks import chart, compiling, pages, pytorch, records, report, runs
-from optaxx._kernels import kernel, library
+from optaxx._tables.kernels import kernel, library
 
 
 def machine() -> str:

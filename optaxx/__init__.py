@@ -4,23 +4,24 @@ import typing
 
 from optaxx import flags, interop, losses, recipes
 from optaxx._arguments import left_to_optax
-from optaxx._control.plateau import Plateau, scale_on_plateau
-from optaxx._control.stopping import EarlyStopping, StopReason
-from optaxx._inspect.leaf_norms import leaf_norms, track_leaf_norms
-from optaxx._inspect.metrics import metrics, trust_ratios
-from optaxx._inspect.summary import summary
-from optaxx._layers.per_layer import per_layer
-from optaxx._layers.step_in_backward import step_in_backward
-from optaxx._optimizers.adam import adam, adamax, adamw, radam
-from optaxx._optimizers.descent import adagrad, sgd, sparse_momentum
-from optaxx._optimizers.lamb import lamb
-from optaxx._optimizers.muon import muon
+from optaxx._gradients.accumulation import accumulate
+from optaxx._gradients.layers.step_in_backward import step_in_backward
+from optaxx._gradients.microbatch_mean import microbatch_mean
+from optaxx._gradients.sparse.collectives import pmean
+from optaxx._gradients.sparse.value_and_grad import sparse_value_and_grad
+from optaxx._groups.freezing import train_only
+from optaxx._groups.param_groups import param_groups
+from optaxx._groups.per_layer import per_layer
+from optaxx._monitoring.leaf_norms import leaf_norms, track_leaf_norms
+from optaxx._monitoring.metrics import metrics, trust_ratios
+from optaxx._monitoring.plateau import Plateau, scale_on_plateau
+from optaxx._monitoring.stopping import EarlyStopping, StopReason
+from optaxx._monitoring.summary import summary
 from optaxx._precision.compact import compact_state
-from optaxx._precision.loss_scale import dynamic_loss_scale, scale_loss
+from optaxx._precision.guards.loss_scale import dynamic_loss_scale, scale_loss
+from optaxx._precision.guards.skipping import skip_nonfinite
+from optaxx._precision.guards.spikes import skip_spikes
 from optaxx._precision.master import master_weights, stochastic_rounding
-from optaxx._precision.saving import get_master_weights, set_master_weights
-from optaxx._precision.skipping import skip_nonfinite
-from optaxx._precision.spikes import skip_spikes
 from optaxx._rules.adagrad import scale_by_adagrad
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
@@ -29,30 +30,29 @@ from optaxx._rules.decay import add_decay
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.momentum import scale_by_momentum
 from optaxx._rules.muon import scale_by_muon
+from optaxx._rules.optimizers.adam import adam, adamax, adamw, radam
+from optaxx._rules.optimizers.descent import adagrad, sgd, sparse_momentum
+from optaxx._rules.optimizers.lamb import lamb
+from optaxx._rules.optimizers.muon import muon
 from optaxx._rules.radam import scale_by_radam
 from optaxx._rules.schedules import warmup_schedule
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
-from optaxx._sparse.catch_up import catch_up
-from optaxx._sparse.collectives import pmean
-from optaxx._sparse.deferred import deferred_adam, deferred_momentum
-from optaxx._sparse.embedding_bag import embedding_bag
-from optaxx._sparse.gradients import sparse_value_and_grad
+from optaxx._sparse.deferred.catch_up import catch_up
+from optaxx._sparse.deferred.optimizers import deferred_adam, deferred_momentum
 from optaxx._sparse.layouts import table_layouts
-from optaxx._sparse.lazy import lazy
+from optaxx._sparse.lazy.wrapper import lazy
 from optaxx._sparse.reset_rows import reset_rows
 from optaxx._state.classes import Progress, StoppingState
 from optaxx._state.placement import state_shardings
-from optaxx._structure.accumulation import accumulate
-from optaxx._structure.averaging import average_weights, averaged_weights
-from optaxx._structure.freezing import train_only
-from optaxx._structure.groups import param_groups
-from optaxx._structure.lookahead import lookahead
-from optaxx._structure.microbatch_mean import microbatch_mean
-from optaxx._structure.pruning import apply_pruning, prune
-from optaxx._structure.sharding import replicated, shard_state
+from optaxx._state.sharding import replicated, shard_state
+from optaxx._tables.embedding_bag import embedding_bag
 from optaxx._tables.indexed_slices import IndexedSlices
 from optaxx._trees.masks import Mask
 from optaxx._types import Scalar
+from optaxx._weights.averaging import average_weights, averaged_weights
+from optaxx._weights.lookahead import lookahead
+from optaxx._weights.pruning import apply_pruning, prune
+from optaxx._weights.saving import get_master_weights, set_master_weights
 
 __version__ = "0.2.0"
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 
 import optaxx as ox
-from optaxx._state import classes, forgotten_calls
-from optaxx._storage import formats
+from optaxx._precision.storage import formats
+from optaxx._state import classes
+from optaxx._state.checks import forgotten_calls
 
 
 class Entry(NamedTuple):

@@ -71,7 +71,6 @@ def test_compiles_once_takes_unknown_keywords_and_can_be_donated(entry, tx, para
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64])
-@pytest.mark.in_turn("dtype")
 def test_keeps_its_state_type_and_gives_wide_updates(entry, tx, dtype, x64):
     tx = ox.stochastic_rounding(tx) if entry.follows_the_rate else tx
     params, grads = h.tree(0, dtype), h.tree(1, dtype)
@@ -122,7 +121,6 @@ def test_initialises_from_shapes(entry, tx):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.in_turn("axis")
 def test_a_sparse_gradient_means_its_dense_form(entry, tx, params, axis):
     grads, start = h.sparse_gradients(7, axis), ox.apply_pruning(params, tx.init(params))
     (sparse, _), (dense, _) = (ox.catch_up(*h.run(tx, start, g)) for g in (grads, h.densify(grads)))

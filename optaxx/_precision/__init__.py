@@ -1,1 +1,1 @@
-"""Half precision: loss scaling, skipped steps and master weights."""
+"""Narrow numbers: half-precision weights and gradients, and compact state."""

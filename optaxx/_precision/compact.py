@@ -17,16 +17,16 @@ import jax.numpy as jnp
 import optax
 
 from optaxx._dtypes import is_float, is_half, widen
-from optaxx._hints.skipped_step import Skip
 from optaxx._precision import compactable
+from optaxx._precision.storage import formats, int8
+from optaxx._precision.storage.formats import Stored
+from optaxx._precision.storage.rounding_noise import CountAndRows
 from optaxx._state import steps
+from optaxx._state.checks.order_check import check_order
 from optaxx._state.classes import CompactState, Quantized
-from optaxx._state.order_check import check_order
 from optaxx._state.placement import init_at_once
+from optaxx._state.skipped_step import Skip
 from optaxx._state.wrapping import as_inner, transformation
-from optaxx._storage import formats, int8
-from optaxx._storage.formats import Stored
-from optaxx._storage.rounding_noise import CountAndRows
 from optaxx._tables.arithmetic import map_values
 from optaxx._tables.indexed_slices import Leaf
 from optaxx._trees import norms, paths

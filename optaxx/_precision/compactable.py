@@ -17,13 +17,12 @@ import optax
 
 from optaxx._backends import meshes
 from optaxx._dtypes import dtype_of, is_float, shape_of
+from optaxx._precision.storage import formats, int8
+from optaxx._precision.storage.formats import Stored
 from optaxx._state import base, probing, search
 from optaxx._state.classes import Quantized
-from optaxx._state.contents import MOMENTS, Holds
 from optaxx._state.probing import Start
-from optaxx._state.traits import Does
-from optaxx._storage import formats, int8
-from optaxx._storage.formats import Stored
+from optaxx._state.traits import MOMENTS, Does, Holds
 from optaxx._trees import flax_boxes, paths
 from optaxx._trees.leaves import Leaves, is_placeholder
 from optaxx._types import Tree

@@ -12,17 +12,18 @@ from jax.tree_util import Partial
 from optaxx._arguments import check_choice
 from optaxx._backends import cpu, scheduling
 from optaxx._dtypes import distance, has_half, is_half, widen
-from optaxx._hints.derived_weights import DERIVATIONS
-from optaxx._hints.skipped_step import Skip
-from optaxx._state import link_order, steps
+from optaxx._precision.storage import precise_weights
+from optaxx._precision.storage.precise_weights import Weight, wide_copy
+from optaxx._precision.storage.rounded_updates import follow_rows
+from optaxx._precision.storage.rounding_noise import CountAndRows
+from optaxx._state import steps
+from optaxx._state.checks import link_order
+from optaxx._state.checks.order_check import check_order
 from optaxx._state.classes import MasterState, RoundingState
-from optaxx._state.order_check import check_order
+from optaxx._state.hints import DERIVATIONS
 from optaxx._state.placement import init_at_once
+from optaxx._state.skipped_step import Skip
 from optaxx._state.wrapping import Inner, Transformation, as_inner, transformation
-from optaxx._storage import precise_weights
-from optaxx._storage.precise_weights import Weight, wide_copy
-from optaxx._storage.rounded_updates import follow_rows
-from optaxx._storage.rounding_noise import CountAndRows
 from optaxx._tables.arithmetic import map_values
 from optaxx._tables.indexed_slices import is_sparse
 from optaxx._trees import paths

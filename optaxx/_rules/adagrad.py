@@ -8,10 +8,10 @@ from jax.typing import DTypeLike
 
 from optaxx._arguments import check_boolean, check_choice, check_epsilon, check_number
 from optaxx._dtypes import abs_square, like, root
+from optaxx._precision.storage.formats import Slot
 from optaxx._rules.elementwise import Step, elementwise
 from optaxx._rules.resting import on_listed_rows
 from optaxx._state.classes import AdagradState
-from optaxx._storage.formats import Slot
 from optaxx._trees import masks
 from optaxx._trees.masks import Mask
 from optaxx._types import Scalar

@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 
 from optaxx._arguments import check_choice, check_decay_rate, check_epsilon
 from optaxx._dtypes import like
+from optaxx._precision.storage.formats import Slot
 from optaxx._rules import moments
 from optaxx._rules.elementwise import Formula, Step, elementwise
 from optaxx._state.classes import AdamaxState
-from optaxx._storage.formats import Slot
 from optaxx._types import Scalar
 
 

@@ -11,13 +11,11 @@ import optax
 
 from optaxx._arguments import check_number
 from optaxx._dtypes import like, root, widen
-from optaxx._hints import known_norms
-from optaxx._rules.stateless import stateless
-from optaxx._state import link_order
+from optaxx._state import hints
+from optaxx._state.checks import link_order
 from optaxx._state.classes import ClipState
-from optaxx._state.wrapping import transformation
-from optaxx._tables.arithmetic import map_values, scaled
-from optaxx._tables.coalescing import coalesced
+from optaxx._state.wrapping import stateless, transformation
+from optaxx._tables.arithmetic import coalesced, map_values, scaled
 from optaxx._tables.indexed_slices import Leaf, is_sparse
 from optaxx._trees import masks, norms, stacked_layers
 from optaxx._trees.leaves import Leaves
@@ -64,7 +62,7 @@ def clip_by_global_norm(
         grads = [coalesced(g) for g in leaves]
         clipped = list(map(operator.and_, leaves.selected(mask), leaves.are_gradients))
         link_order.check_change("clip_by_global_norm", leaves, clipped)
-        squares = known_norms.sums_of_squares(grads)
+        squares = hints.sums_of_squares(grads)
         norm = norms.norm(list(itertools.compress(squares, leaves.are_gradients)))
         clipped_norm = (
             norm if mask is None else norms.norm(list(itertools.compress(squares, clipped)))
@@ -105,7 +103,7 @@ def clip_by_norm(
         grads = [coalesced(g) for g in leaves]
         by_layer = stacked_layers.selected(leaves, stacked)
         whole = [g for g, is_stacked in zip(grads, by_layer, strict=True) if not is_stacked]
-        whole_squares = iter(known_norms.sums_of_squares(whole))
+        whole_squares = iter(hints.sums_of_squares(whole))
         out = []
         for g, is_stacked in zip(grads, by_layer, strict=True):
             square = stacked_layers.sums_of_squares(g) if is_stacked else next(whole_squares)

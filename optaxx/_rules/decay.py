@@ -8,10 +8,9 @@ import optax
 
 from optaxx._arguments import check_schedule, is_zero
 from optaxx._dtypes import finite_part, widen
-from optaxx._rules.stateless import stateless
-from optaxx._state import link_order
+from optaxx._state.checks import link_order
 from optaxx._state.classes import DecayState
-from optaxx._state.wrapping import transformation
+from optaxx._state.wrapping import stateless, transformation
 from optaxx._tables.arithmetic import map_values, scaled
 from optaxx._tables.indexed_slices import Leaf
 from optaxx._trees import masks
@@ -88,3 +87,18 @@ def _decayed(x: Leaf, weight: jax.Array, l2: Scalar, l1: Scalar) -> Leaf:
     if not is_zero(l1):
         x = x + scaled(jnp.sign(weight), l1)
     return x
+
+
+def decays(
+    weight_decay: optax.ScalarOrSchedule,
+    l2_decay: optax.ScalarOrSchedule,
+    l1_decay: optax.ScalarOrSchedule,
+    mask: Mask,
+) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
+    """Returns the decay before a rule and after it.
+
+    Both are there even if zero, so the state is too.
+    """
+    for name, x in (("weight_decay", weight_decay), ("l2_decay", l2_decay), ("l1_decay", l1_decay)):
+        check_schedule(name, x)
+    return add_decay(l2_decay, l1_decay, mask=mask), add_decay(weight_decay, mask=mask)

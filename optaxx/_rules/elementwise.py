@@ -6,7 +6,7 @@ of state for each weight, with the function that advances it. Momentum, for exam
     slots = {"trace": Slot(lambda trace, g: 0.9 * trace + g)}
     elementwise(MomentumState, slots, lambda t: lambda step: step.new[0], state_dtype)
 
-The state's class declares what each slot holds, as in `trace: Means`. See `_state/contents`.
+The state's class declares what each slot holds, as in `trace: Means`. See `_state/traits`.
 
 For each leaf, the driver decodes the slots, advances them, and stores them again: rounded if the
 format is narrow, and unchanged if the step is skipped. It then calls the formula on what it has
@@ -23,14 +23,15 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from optaxx._dtypes import abs_square, root, widen
-from optaxx._hints.skipped_step import Skip
-from optaxx._state import base, link_order
+from optaxx._precision.storage import formats
+from optaxx._precision.storage.formats import Slot, Stored, main_array
+from optaxx._precision.storage.rounding_noise import CountAndRows, RowIds
+from optaxx._state import base
+from optaxx._state.checks import link_order
 from optaxx._state.classes import Quantized
-from optaxx._state.contents import MOMENTS
+from optaxx._state.skipped_step import Skip
+from optaxx._state.traits import MOMENTS
 from optaxx._state.wrapping import Transformation, transformation
-from optaxx._storage import formats
-from optaxx._storage.formats import Slot, Stored, main_array
-from optaxx._storage.rounding_noise import CountAndRows, RowIds
 from optaxx._tables.arithmetic import dense, map_values, zeroed_if
 from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse
 from optaxx._trees import norms, stacked_layers, stacked_tables

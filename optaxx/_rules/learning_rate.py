@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import optax
 
 from optaxx._arguments import check_schedule
-from optaxx._state import link_order
+from optaxx._precision.storage.rounded_updates import rounded
+from optaxx._precision.storage.rounding_noise import CountAndRows
+from optaxx._state.checks import link_order
 from optaxx._state.classes import LearningRateState
 from optaxx._state.wrapping import transformation
-from optaxx._storage.rounded_updates import rounded
-from optaxx._storage.rounding_noise import CountAndRows
 from optaxx._tables.arithmetic import scaled
 from optaxx._trees.leaves import Leaves, addable
 from optaxx._types import Tree

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from optaxx._dtypes import abs_square, like
+from optaxx._precision.storage.formats import Slot
 from optaxx._rules.elementwise import Formula, Step, elementwise
 from optaxx._state.classes import AdamState, RAdamState
 from optaxx._state.wrapping import Transformation
-from optaxx._storage.formats import Slot
 from optaxx._types import Scalar
 
 S = TypeVar("S", AdamState, RAdamState)

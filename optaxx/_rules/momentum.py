@@ -8,9 +8,9 @@ from jax.typing import DTypeLike
 
 from optaxx._arguments import check_number, check_precise
 from optaxx._dtypes import like
+from optaxx._precision.storage.formats import Slot
 from optaxx._rules.elementwise import Step, elementwise
 from optaxx._state.classes import MomentumState
-from optaxx._storage.formats import Slot
 from optaxx._types import Scalar
 
 

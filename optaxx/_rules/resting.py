@@ -11,12 +11,11 @@ import jax.numpy as jnp
 
 from optaxx._backends import meshes
 from optaxx._dtypes import root
+from optaxx._precision.storage.formats import Stored, main_array
+from optaxx._precision.storage.rounding_noise import RowIds
 from optaxx._rules.elementwise import LeafStep, on_every_entry
-from optaxx._storage.formats import Stored, main_array
-from optaxx._storage.rounding_noise import RowIds
 from optaxx._tables import map_rows
-from optaxx._tables.arithmetic import scaled_by_row, squares_by_row
-from optaxx._tables.coalescing import in_order
+from optaxx._tables.arithmetic import in_order, scaled_by_row, squares_by_row
 from optaxx._tables.indexed_slices import IndexedSlices, Leaf, ids_of, rows_of, view_of
 from optaxx._tables.sharded_rows import Rows
 from optaxx._trees import stacked_tables

@@ -11,12 +11,11 @@ import optax
 from optaxx._arguments import check_number, check_optional
 from optaxx._backends import cpu, scheduling
 from optaxx._dtypes import root
-from optaxx._state import link_order
+from optaxx._state.checks import link_order
 from optaxx._state.classes import TrustRatioState
 from optaxx._state.wrapping import transformation
 from optaxx._tables import gather_scatter
-from optaxx._tables.arithmetic import scaled
-from optaxx._tables.coalescing import coalesced
+from optaxx._tables.arithmetic import coalesced, scaled
 from optaxx._tables.indexed_slices import Leaf, is_sparse
 from optaxx._trees import masks, norms, stacked_layers
 from optaxx._trees.leaves import Leaves, as_dict, by_path

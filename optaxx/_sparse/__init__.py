@@ -1,1 +1,1 @@
-"""Embedding tables: sparse gradients, and optimizers whose cost follows the batch."""
+"""Optimizers for tables, whose cost follows the batch."""

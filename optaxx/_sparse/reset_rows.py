@@ -13,17 +13,16 @@ from jax.typing import ArrayLike
 
 from optaxx._backends import meshes
 from optaxx._dtypes import is_float, shape_of
-from optaxx._sparse import backlog, named_rows
-from optaxx._sparse.named_rows import Index
+from optaxx._precision.storage import formats
+from optaxx._sparse.deferred import backlog
 from optaxx._state import base, classes, search
+from optaxx._state.base import check_state
 from optaxx._state.description import describe
-from optaxx._state.state_check import check_state
 from optaxx._state.wrapping import Inner, Optimizer, as_inner
-from optaxx._storage import formats
-from optaxx._tables import gather_scatter, map_rows, unique_ids
+from optaxx._tables import gather_scatter, map_rows, unique_ids, views
 from optaxx._tables.bags import Bags
 from optaxx._tables.indexed_slices import IndexedSlices, from_bags, ids_of, only_ids, view_of
-from optaxx._tables.views import View
+from optaxx._tables.views import Index, View
 from optaxx._trees import flax_boxes, paths
 from optaxx._trees.leaves import Leaves, require_state_shape
 from optaxx._types import Tree
@@ -80,7 +79,7 @@ def reset_rows(
     state = flax_boxes.unbox(opt_state)
     new_rows = {}
     for name in indices:
-        has_the_dots = named_rows.is_stack_index(indices[name])
+        has_the_dots = views.is_stack_index(indices[name])
         if not has_the_dots and _has_state_for_each_row_of_a_stack(name, weights[name], state):
             raise _without_the_dots(name)
         new_rows[name] = _new_rows(name, weights[name], indices[name], values[name])
@@ -221,7 +220,7 @@ def _check_paths(
 def _without_the_dots(name: str) -> ValueError:
     return ValueError(
         f"indices[{name!r}] would reset whole tables of a stack. Name its rows as "
-        f"{named_rows.FORM}. To reset all that the first axis names, write (ids, ...)."
+        f"{views.STACK_FORM}. To reset all that the first axis names, write (ids, ...)."
     )
 
 
@@ -240,9 +239,9 @@ def _new_rows(name: str, table: jax.Array, given: Index, values: ArrayLike) -> I
     may_be_two_indices = isinstance(given, tuple) or (
         isinstance(given, list) and any(map(np.ndim, given))
     )
-    if table.ndim > 2 and may_be_two_indices and not named_rows.is_stack_index(given):
+    if table.ndim > 2 and may_be_two_indices and not views.is_stack_index(given):
         raise _without_the_dots(name)
-    view, indices = named_rows.split(name, given, table.shape)
+    view, indices = views.named_rows(name, given, table.shape)
     ids = view.valid_ids(tuple(indices) if view.depth > 1 else indices[0], f"indices[{name!r}]")
     size = view.size
     values = jnp.asarray(values, table.dtype)

@@ -20,7 +20,7 @@ from typing import TypeAlias
 from optaxx._dtypes import shape_of
 from optaxx._state import base, probing, search
 from optaxx._state.classes import Quantized
-from optaxx._state.contents import Holds
+from optaxx._state.traits import Holds
 from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves
 from optaxx._types import Shape, T, Tree

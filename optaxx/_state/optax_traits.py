@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optaxx._state.classes import LearningRateState
-from optaxx._state.contents import Holds
-from optaxx._state.traits import Does, Gate, Traits
+from optaxx._state.traits import Does, Gate, Holds, Traits
 from optaxx._types import Tree
 
 ADAM_FAMILY = "adam, adamax or radam"

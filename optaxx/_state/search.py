@@ -7,8 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 
 from optaxx._state import base, optax_traits
-from optaxx._state.contents import Holds
-from optaxx._state.traits import Does, Traits
+from optaxx._state.traits import Does, Holds, Traits
 from optaxx._trees import flax_boxes, paths
 from optaxx._types import T, Tree
 

@@ -1,15 +1,18 @@
 """Between our typed functions and optax's untyped pair of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol, TypeAlias, TypeVar, cast
 
 import optax
 
-from optaxx._state import link_order
-from optaxx._state.link_order import Update
-from optaxx._state.order_check import check_rounding
-from optaxx._trees import flax_boxes
-from optaxx._types import Tree
+from optaxx._state.checks import link_order
+from optaxx._state.checks.link_order import Update
+from optaxx._state.checks.order_check import check_rounding
+from optaxx._tables.arithmetic import scaled
+from optaxx._tables.indexed_slices import Leaf
+from optaxx._trees import flax_boxes, masks
+from optaxx._trees.leaves import Leaves
+from optaxx._types import Scalar, Tree
 
 S = TypeVar("S")
 
@@ -55,3 +58,27 @@ def as_inner(name: str, value: Optimizer) -> Inner:
 
     update = link_order.passing_notes_in(tx.update)
     return cast(Inner, Transformation._make([init, update]))
+
+
+def stateless(
+    fn: Callable[[Leaves], Iterable[Leaf]], **named_masks: masks.Mask
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces the leaves by `fn(leaves)`. Its `init` checks the masks."""
+
+    def init(params: Tree) -> optax.EmptyState:
+        for name, mask in named_masks.items():
+            masks.select(name, mask, params)
+        return optax.EmptyState()
+
+    def update(
+        updates: Tree, state: optax.EmptyState, params: Tree = None, **extra: object
+    ) -> tuple[Tree, optax.EmptyState]:
+        leaves = Leaves(updates, params)
+        return leaves.replace(fn(leaves)), state
+
+    return transformation(init, update)
+
+
+def scale(factor: Scalar) -> optax.GradientTransformationExtraArgs:
+    """Like `optax.scale`, for sparse and half-precision leaves too."""
+    return stateless(lambda leaves: leaves.only_gradients(scaled(x, factor) for x in leaves))

@@ -1,1 +1,1 @@
-"""The rows of a table: reading, writing, merging and routing them."""
+"""The rows of a table: looking them up, and reading, writing, merging and routing them."""

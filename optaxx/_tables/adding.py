@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 from optaxx._backends import meshes
 from optaxx._backends.meshes import Axes
 from optaxx._dtypes import widen
-from optaxx._tables import bag_sums, flattening, routing, stacks
+from optaxx._tables import bag_sums, gather_scatter, routing, stacks
 from optaxx._tables.bag_sums import Sums
 from optaxx._tables.bags import Bags
 from optaxx._tables.sharded_rows import Split
@@ -31,15 +31,15 @@ class Addend(NamedTuple):
 def add(table: jax.Array, addend: Addend) -> jax.Array:
     """Returns the sum, in the table's dtype. Each weight is rounded once."""
     _, axis, depth = addend.view
-    if not flattening.can_flatten(table, depth):
+    if not gather_scatter.can_flatten(table, depth):
         return _add_to_split_tables(table, addend)
 
-    flat = flattening.flattened(table, depth)
+    flat = gather_scatter.flattened(table, depth)
     split = Split.of(flat, axis) if meshes.axes_of(addend.bags.ids) else None
     if split is not None:
         ids, slices = addend.unstacked(split.axes, split.mesh).flat()
         flat = routing.add(flat, jnp.minimum(ids, addend.view.size), slices, axis, split)
-        return flattening.unflattened(flat, table)
+        return gather_scatter.unflattened(flat, table)
 
     if addend.sums is not None and meshes.mesh_of(table).empty:
         return bag_sums.add_sums(table, addend.sums, depth=depth)

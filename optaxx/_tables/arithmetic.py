@@ -1,15 +1,26 @@
 """Arithmetic on a gradient or an update, which may be dense or sparse."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
 
-from optaxx._dtypes import abs_square, like, widen
-from optaxx._tables import bag_sums, gather_scatter
-from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse
+from optaxx._backends import meshes, scheduling
+from optaxx._backends.meshes import Axes
+from optaxx._dtypes import abs_square, is_half, like, widen
+from optaxx._tables import bag_sums, gather_scatter, routing
+from optaxx._tables.bags import Bags
+from optaxx._tables.indexed_slices import (
+    IndexedSlices,
+    Leaf,
+    _as_keys,
+    _Merged,
+    from_bags,
+    is_sparse,
+)
 from optaxx._types import Scalar
 
 L = TypeVar("L", bound=Leaf)
@@ -88,3 +99,57 @@ def scaled_by_row(merged: IndexedSlices, factors: jax.Array) -> IndexedSlices:
     if merged._sums is not None:
         out._sums = merged._sums.times(factors)
     return out
+
+
+@overload
+def coalesced(x: IndexedSlices) -> IndexedSlices: ...
+@overload
+def coalesced(x: Leaf) -> Leaf: ...
+def coalesced(x: Leaf) -> Leaf:
+    """Widens a sparse leaf and merges its duplicates, in any order. A dense one stays as it is."""
+    if not is_sparse(x):
+        return x
+    if x._is_merged():
+        return map_values(widen, x) if is_half(x) else x
+    axes = meshes.axes_of(x._keys)
+    mesh = meshes.mesh_of(x._keys)
+    if meshes.size(mesh, axes) > 1 and x._keys.size:  # No device needs to see all the ids.
+        return from_answers(routing.merge(*to_send(x, axes, mesh), x._view.size), x)
+    return in_order(x)
+
+
+def in_order(x: IndexedSlices) -> IndexedSlices:
+    """Like `coalesced`, with the ids on every device, and as `gather_scatter.put` wants them."""
+    return x._in_order()
+
+
+def to_send(x: IndexedSlices, axes: Axes, mesh: AbstractMesh) -> tuple[jax.Array, jax.Array]:
+    """Returns a vector of ids, split over these explicit axes, and a widened slice for each."""
+    ids, slices = x._map(widen)._bags(axes, mesh).flat()
+    return jnp.minimum(ids, x._view.size), slices
+
+
+def from_answers(answers: routing.Answers, asked: IndexedSlices) -> IndexedSlices:
+    """Returns slices from what the owners of the rows of `asked` have answered."""
+    out = from_bags(Bags(answers.ids[:, None], answers.values), asked._view)
+    # With automatic axes there is one sender, whose ids keep their order.
+    out._merged = _Merged(answers.ids.shape, in_order=not meshes.axes_of(answers.ids))
+    return with_values(out, out.values)
+
+
+def without_ids(x: IndexedSlices, drop: jax.Array) -> IndexedSlices:
+    """Returns the slices less those of the ids that `drop` marks."""
+    # `PADDING` has every bit of an id. With a select, XLA might see that it need not wait for them.
+    ids = x._ids() | jnp.where(drop, gather_scatter.PADDING, 0)
+    return x._with_keys(_as_keys(ids))
+
+
+def waiting_for(never: jax.Array, x: IndexedSlices) -> IndexedSlices:
+    """Returns the same slices, whose ids are computed only after a flag that is always false."""
+    ids = scheduling.after(never, x._ids())
+    return x._with_keys(_as_keys(ids, early=x._ids()))
+
+
+def early_ids(x: IndexedSlices) -> jax.Array:
+    """Returns the ids, with no wait for the flag of `waiting_for` or the lookups behind it."""
+    return x._ids(word=1)

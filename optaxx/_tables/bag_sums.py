@@ -12,10 +12,10 @@ import jax.core
 import jax.numpy as jnp
 
 from optaxx._dtypes import abs_square, is_half, widen
-from optaxx._kernels import library
-from optaxx._kernels.kernel import Kernel
-from optaxx._tables import flattening, gather_scatter
+from optaxx._tables import gather_scatter
 from optaxx._tables.bags import Bags, ends_of_bags
+from optaxx._tables.kernels import library
+from optaxx._tables.kernels.kernel import Kernel
 
 
 class Sums(NamedTuple):
@@ -154,8 +154,8 @@ def add_plainly(table: jax.Array, bags: Bags, *, merged: bool, axis: int = 0) ->
 
 
 def _add(table: jax.Array, bags: Bags, *, merged: bool, depth: int = 1) -> jax.Array:
-    flat = add_plainly(flattening.flattened(table, depth), bags, merged=merged)
-    return flattening.unflattened(flat, table)
+    flat = add_plainly(gather_scatter.flattened(table, depth), bags, merged=merged)
+    return gather_scatter.unflattened(flat, table)
 
 
 def _add_natively(table: jax.Array, bags: Bags, *, merged: bool, depth: int = 1) -> jax.Array:

@@ -3,6 +3,7 @@
 Padding is never -1, which wraps around even under `mode="drop"`.
 """
 
+import math
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -15,9 +16,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from optaxx._backends import accelerators, cpu, meshes
-from optaxx._kernels import library
-from optaxx._kernels.kernel import Kernel
-from optaxx._tables import flattening
+from optaxx._tables.kernels import library
+from optaxx._tables.kernels.kernel import Kernel
 
 PADDING = np.int32(2**31 - 1)
 """Padding in any table. A loop that does not name its table's size can serve many tables."""
@@ -106,7 +106,7 @@ def _taken_shape(table: jax.Array, ids: jax.Array) -> jax.ShapeDtypeStruct:
 
 
 def _put_rows(table: jax.Array, ids: jax.Array, values: jax.Array, *, depth: int = 1) -> jax.Array:
-    return flattening.unflattened(put(flattening.flattened(table, depth), ids, values), table)
+    return unflattened(put(flattened(table, depth), ids, values), table)
 
 
 def _put_natively(
@@ -203,3 +203,35 @@ def _index(ids: jax.Array, axis: int) -> tuple[slice | jax.Array, ...]:
 
 def _zero(table: jax.Array) -> int | None:
     return None if jnp.issubdtype(table.dtype, jax.dtypes.prng_key) else 0
+
+
+# A stack of tables as one flat table, by merging the first `depth` axes.
+#
+# XLA mostly does that at no cost. But it cannot write in place through a reshape that is next to a
+# native kernel, so a kernel that writes is given the stack as it is.
+
+
+def can_flatten(stack: jax.Array, depth: int) -> bool:
+    """Whether the first `depth` axes are known to merge without moving any data."""
+    if depth == 1:
+        return True
+    has_hidden_splits = bool(meshes.mesh_of(stack).auto_axes)
+    return not has_hidden_splits and not meshes.joined(meshes.spec_of(stack)[1:depth])
+
+
+def flattened(stack: jax.Array, depth: int) -> jax.Array:
+    """Returns the flat table."""
+    if depth == 1:
+        return stack
+    spec = meshes.spec_of(stack)
+    shape = math.prod(stack.shape[:depth]), *stack.shape[depth:]
+    sharding = meshes.out_sharding([spec[0], *spec[depth:]], stack)
+    return jax.lax.reshape(stack, shape, out_sharding=sharding)
+
+
+def unflattened(table: jax.Array, like: jax.Array) -> jax.Array:
+    """Undoes `flattened`."""
+    if table.shape == like.shape:
+        return table
+    sharding = meshes.out_sharding(meshes.spec_of(like), like)
+    return jax.lax.reshape(table, like.shape, out_sharding=sharding)

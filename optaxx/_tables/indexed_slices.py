@@ -370,7 +370,7 @@ def map_arrays(fn: Callable[[jax.Array], jax.Array], x: IndexedSlices) -> Indexe
 
 def _as_keys(ids: jax.Array, early: jax.Array | None = None) -> jax.Array:
     # `zeros_like` of a key is then a dropped id. XLA sees that `_ids` undoes this. A key has two
-    # words, and only `dropping.waiting_for` makes them differ.
+    # words, and only `arithmetic.waiting_for` makes them differ.
     both = ids, ids if early is None else early
     words = jnp.stack([(x - gather_scatter.PADDING).view(jnp.uint32) for x in both], axis=-1)
     return jax.random.wrap_key_data(words, impl="threefry2x32")

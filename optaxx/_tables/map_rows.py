@@ -13,9 +13,8 @@ import jax.numpy as jnp
 
 from optaxx._backends import meshes
 from optaxx._dtypes import is_float, wide_dtype, widen
-from optaxx._tables import flattening, routing
-from optaxx._tables.arithmetic import with_values
-from optaxx._tables.coalescing import from_answers, in_order, to_send
+from optaxx._tables import gather_scatter, routing
+from optaxx._tables.arithmetic import from_answers, in_order, to_send, with_values
 from optaxx._tables.indexed_slices import IndexedSlices, ids_of, only_ids, rows_of, view_of
 from optaxx._tables.sharded_rows import Rows, Split
 from optaxx._types import T
@@ -114,9 +113,9 @@ def in_rounds(
 def _split(x: IndexedSlices, table: jax.Array) -> Split | None:
     """`table` has the axes of `x` or the first of them, or else one number a row."""
     view = view_of(x)
-    if not ids_of(x).size or not flattening.can_flatten(table, view.depth):
+    if not ids_of(x).size or not gather_scatter.can_flatten(table, view.depth):
         return None
-    table = flattening.flattened(table, view.depth)
+    table = gather_scatter.flattened(table, view.depth)
     has_first_axes = table.ndim > view.axis and table.shape == view.flat_shape[: table.ndim]
     return Split.of(table, view.axis if has_first_axes else table.shape.index(view.size))
 

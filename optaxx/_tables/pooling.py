@@ -10,10 +10,10 @@ from jax.interpreters import ad
 
 from optaxx._backends import meshes
 from optaxx._dtypes import wide_dtype, widen
-from optaxx._kernels import library
-from optaxx._kernels.kernel import Kernel, LinearKernel
 from optaxx._tables import bag_sums, gather_scatter, routing
 from optaxx._tables.bags import Bags, bag_of_each_id, ends_of_bags
+from optaxx._tables.kernels import library
+from optaxx._tables.kernels.kernel import Kernel, LinearKernel
 from optaxx._tables.sharded_rows import Split
 from optaxx._tables.views import View
 

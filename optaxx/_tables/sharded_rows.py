@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh
 
 from optaxx._backends import accelerators, meshes
 from optaxx._backends.meshes import Axes
-from optaxx._tables import flattening, gather_scatter, stacks
+from optaxx._tables import gather_scatter, stacks
 
 
 class Split(NamedTuple):
@@ -68,24 +68,24 @@ class Rows:
 
     def take(self, table: jax.Array) -> jax.Array:
         table = jnp.asarray(table)
-        if not flattening.can_flatten(table, self.depth):
+        if not gather_scatter.can_flatten(table, self.depth):
             return stacks.take(table, self.ids, self.depth)
-        flat = flattening.flattened(table, self.depth)
+        flat = gather_scatter.flattened(table, self.depth)
         if self._are_plain_rows():
             return gather_scatter.take_rows(flat, self.ids)
         return self._by_run(lambda table, ids: gather_scatter.take(table, ids, self.axis), flat)
 
     def put(self, table: jax.Array, values: jax.Array) -> jax.Array:
         table = jnp.asarray(table)
-        if not flattening.can_flatten(table, self.depth):
+        if not gather_scatter.can_flatten(table, self.depth):
             return stacks.put(table, self.ids, values, self.depth)
         if self._are_plain_rows():
             return gather_scatter.put_rows(table, self.ids, jnp.asarray(values), depth=self.depth)
-        flat = flattening.flattened(table, self.depth)
+        flat = gather_scatter.flattened(table, self.depth)
         new = self._by_run(functools.partial(gather_scatter.put, axis=self.axis), flat, values)
         if self.split:
             new = meshes.reshard(new, meshes.spec_of(flat), self.split.mesh)
-        return flattening.unflattened(new, table)
+        return gather_scatter.unflattened(new, table)
 
     def _are_plain_rows(self) -> bool:
         return self.split is None and self.axis == 0

@@ -8,7 +8,8 @@ flat tables. The weights and their state keep their own shapes, and `Rows` reads
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from types import EllipsisType
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -116,3 +117,29 @@ class View(NamedTuple):
 def _can_name_rows(axes: tuple[int, ...], shape: Shape) -> bool:
     first_axes = tuple(range(len(axes)))
     return bool(axes) and axes in ((1,), first_axes) and axes[-1] < len(shape)
+
+
+# For `catch_up` and `reset_rows`, a user names rows by hand. Those of a stack of tables are written
+# `(tables, ids, ...)`, as the index of `stack[tables, ids, ...]` is. The ellipsis tells that from
+# two lists of ids.
+
+Index: TypeAlias = ArrayLike | tuple[ArrayLike | EllipsisType, ...]
+
+STACK_FORM = "(tables, ids, ...), with the three dots"
+
+
+def is_stack_index(given: object) -> bool:
+    return isinstance(given, tuple) and len(given) > 1 and given[-1] is Ellipsis
+
+
+def named_rows(name: str, given: Index, shape: Shape) -> tuple[View, list[ArrayLike]]:
+    """Returns the view in which some rows are named, and their index on each of its axes."""
+    indices = cast(list[ArrayLike], [given])
+    if isinstance(given, tuple) and is_stack_index(given):
+        indices = cast(list[ArrayLike], list(given[:-1]))
+    view = View.along(shape, range(len(indices)))
+    if view is None:
+        raise ValueError(
+            f"indices[{name!r}] has {len(indices)} indices, which do not fit the shape {shape}."
+        )
+    return view, indices

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from optaxx._backends import cpu, meshes
 from optaxx._backends.meshes import Axes
 from optaxx._dtypes import abs_square, is_half, root, widen
-from optaxx._tables.arithmetic import sum_of_squares
-from optaxx._tables.coalescing import coalesced
+from optaxx._tables.arithmetic import coalesced, sum_of_squares
 from optaxx._tables.indexed_slices import Leaf, is_sparse
 
 

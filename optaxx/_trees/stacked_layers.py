@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from optaxx._backends import meshes
 from optaxx._dtypes import abs_square, shape_of, widen
 from optaxx._tables import gather_scatter
-from optaxx._tables.arithmetic import map_values, scaled, scaled_by_row, squares_by_row
-from optaxx._tables.coalescing import in_order
+from optaxx._tables.arithmetic import in_order, map_values, scaled, scaled_by_row, squares_by_row
 from optaxx._tables.indexed_slices import IndexedSlices, Leaf, ids_of, is_sparse, view_of
 from optaxx._trees.leaves import Leaves
 from optaxx._trees.masks import Mask

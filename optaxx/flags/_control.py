@@ -10,14 +10,14 @@ from typing import TypeVar
 import jax
 import optax
 
-from optaxx._control.plateau import Plateau, scale_on_plateau
-from optaxx._control.stopping import EarlyStopping
+from optaxx._monitoring.plateau import Plateau, scale_on_plateau
+from optaxx._monitoring.stopping import EarlyStopping
+from optaxx._precision.storage.rounded_updates import followed_by
 from optaxx._state.wrapping import as_inner
-from optaxx._storage.rounded_updates import followed_by
-from optaxx._structure.pruning import prune
 from optaxx._trees import masks, paths
 from optaxx._trees.masks import Mask
 from optaxx._types import Tree
+from optaxx._weights.pruning import prune
 from optaxx.flags import _parsing
 from optaxx.flags._parsing import Args, Flag, boolean, real, whole
 

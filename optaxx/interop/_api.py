@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from optaxx._arguments import check_boolean, check_choice
-from optaxx._state.state_check import check_state
+from optaxx._state.base import check_state
 from optaxx._trees import paths
 from optaxx._trees.masks import Mask
 from optaxx._types import T, Tree

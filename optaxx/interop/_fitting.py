@@ -6,8 +6,8 @@ from typing import TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
+from optaxx._precision.storage import formats, int8
 from optaxx._state.classes import Quantized
-from optaxx._storage import formats, int8
 from optaxx.interop._arrays import exactly, to_numpy, type_of
 from optaxx.interop._report import Report, can_fit
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxx._dtypes import is_half, shape_of
+from optaxx._precision.storage import formats
 from optaxx._state import base
-from optaxx._storage import formats
 from optaxx.interop import _moments, _names
 from optaxx.interop._arrays import finer
 from optaxx.interop._layouts import Arrays

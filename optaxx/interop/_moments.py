@@ -12,12 +12,12 @@ from jax.typing import ArrayLike
 
 from optaxx._arguments import check_choice
 from optaxx._dtypes import shape_of
-from optaxx._sparse import backlog
+from optaxx._precision.storage import formats
+from optaxx._sparse.deferred import backlog
 from optaxx._state import base, classes, search
 from optaxx._state.classes.sparse import Settled
 from optaxx._state.optax_traits import ADAM_FAMILY
 from optaxx._state.traits import Does
-from optaxx._storage import formats
 from optaxx._trees import flax_boxes, paths
 from optaxx._types import Shape, T, Tree
 from optaxx.interop import _fitting

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from optaxx._sparse import backlog
+from optaxx._sparse.deferred import backlog
 from optaxx._state.classes.sparse import Settled
 from optaxx._trees import paths
 from optaxx.interop import _names

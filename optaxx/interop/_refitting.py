@@ -14,10 +14,9 @@ import functools
 import jax
 import numpy as np
 
+from optaxx._precision.storage import formats, int8, weight_average
 from optaxx._state import classes, search
-from optaxx._state.contents import Holds
-from optaxx._state.traits import Traits
-from optaxx._storage import formats, int8, weight_average
+from optaxx._state.traits import Holds, Traits
 from optaxx._trees import paths
 from optaxx._types import Tree
 from optaxx.interop import _fitting, _moments, _names, _native, _owed

@@ -8,8 +8,7 @@ from typing import TypedDict, cast
 import numpy as np
 
 from optaxx._trees import paths
-from optaxx.interop import _torchrec
-from optaxx.interop._arrays import is_sparse_tensor, require_fit, tensor_shape
+from optaxx.interop._arrays import is_sparse_tensor, named_array, require_fit, tensor_shape
 from optaxx.interop._theirs import Group, Names, Saved, Settings, Theirs
 
 _PARTS: tuple[str, ...] = ("optimizer", "scheduler", "scaler")
@@ -151,7 +150,7 @@ def _in_form(x: _StateDict, form: Settings) -> Settings:
     old = cast(Mapping[int | str, Settings], form["state"])
     state = {}
     for name, slots in x["state"].items():
-        key_of = {slot: key for key, slot in _torchrec.torch_names(old.get(name, {})).items()}
+        key_of = {slot: key for key, slot in torch_names(old.get(name, {})).items()}
         state[name] = {key_of.get(slot, slot): tensor for slot, tensor in slots.items()}
         if any(key != slot for slot, key in key_of.items()) and "step" not in key_of:
             state[name].pop("step", None)  # A fused table has no place for it.
@@ -164,7 +163,7 @@ def _with_torch_names(x: Settings) -> _StateDict:
     """Renames any slots of TorchRec's, whose optimizers may also leave out their groups."""
     state: dict[int | str, Settings] = {}
     for name, slots in cast(Mapping[int | str, Settings], x["state"]).items():
-        state[name] = {slot: slots[key] for key, slot in _torchrec.torch_names(slots).items()}
+        state[name] = {slot: slots[key] for key, slot in torch_names(slots).items()}
     groups = cast(list[Settings], x.get("param_groups", [{"params": list(state)}]))
     return {"state": state, "param_groups": groups}
 
@@ -240,3 +239,33 @@ def _tensor(x: np.ndarray, model: object) -> object:
     ):
         return torch.empty_like(model, dtype=tensor.dtype, device="cpu").copy_(tensor)
     return tensor
+
+
+# The names that TorchRec gives to the slots of a fused table.
+#
+# Each is `<table>.<slot>`. Whatever the rule, the first slot is called `momentum1`. Later ones have
+# FBGEMM's names, except that older versions call the second `momentum2`.
+
+_SECOND_MOMENTS = "exp_avg_sq", "momentum2"
+
+
+def torch_names(slots: Settings) -> dict[str, str]:
+    """Returns PyTorch's name for each key of a parameter's state. A plain key keeps its own."""
+    last_words = {key: str(key).rpartition(".")[2] for key in slots}
+    if "momentum1" not in last_words.values():
+        return {key: key for key in slots}
+
+    is_adam = any(word in _SECOND_MOMENTS for word in last_words.values())
+    names = {}
+    for key, word in last_words.items():
+        if word in _SECOND_MOMENTS:
+            names[key] = "exp_avg_sq"
+        elif word != "momentum1":
+            names[key] = word
+        elif is_adam:
+            names[key] = "exp_avg"
+        elif (named_array(key, slots[key]) < 0).any():  # Then it cannot be a sum of squares.
+            names[key] = "momentum_buffer"
+        else:
+            names[key] = "sum"
+    return names

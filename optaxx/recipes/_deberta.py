@@ -18,9 +18,10 @@ from optaxx._arguments import (
     check_integer,
     check_number,
 )
-from optaxx._precision.loss_scale import dynamic_loss_scale
+from optaxx._gradients.accumulation import accumulate
+from optaxx._precision.guards.loss_scale import dynamic_loss_scale
+from optaxx._precision.guards.skipping import skip_nonfinite
 from optaxx._precision.master import master_weights
-from optaxx._precision.skipping import skip_nonfinite
 from optaxx._rules.adam import scale_by_adam
 from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.clipping import clip_by_global_norm
@@ -30,11 +31,10 @@ from optaxx._rules.moments import bias
 from optaxx._rules.radam import rectifier
 from optaxx._state.classes import AccumulateState, LossScaleState
 from optaxx._state.wrapping import Optimizer, Transformation, as_inner, transformation
-from optaxx._structure.accumulation import accumulate
-from optaxx._structure.lookahead import lookahead
 from optaxx._trees import masks, paths
 from optaxx._trees.masks import Mask
 from optaxx._types import Scalar, T, Tree
+from optaxx._weights.lookahead import lookahead
 from optaxx.recipes._deberta_schedules import multiplier
 
 OPT_TYPES = ("adam", "admax", "adamax")

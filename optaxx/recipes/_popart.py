@@ -14,11 +14,10 @@ from optaxx._rules.adamax import scale_by_adamax
 from optaxx._rules.decay import add_decay
 from optaxx._rules.learning_rate import scale_by_learning_rate
 from optaxx._rules.momentum import scale_by_momentum
-from optaxx._rules.stateless import scale
 from optaxx._rules.trust_ratio import scale_by_trust_ratio
-from optaxx._state import forgotten_calls
+from optaxx._state.checks import forgotten_calls
 from optaxx._state.classes import StaticScaleState
-from optaxx._state.wrapping import Transformation, as_inner, transformation
+from optaxx._state.wrapping import Transformation, as_inner, scale, transformation
 from optaxx._types import Scalar, Tree
 
 _MODES = ("SGD", "Adam", "AdamNoBias", "AdaMax", "Lamb", "LambNoBias")

@@ -8,9 +8,12 @@ import optaxx as ox
 from tests import helpers as h
 from tests.table import TABLE
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or jax.device_count() > 1, reason="needs a lone CPU device"
-)
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.skipif(
+        jax.default_backend() != "cpu" or jax.device_count() > 1, reason="needs a lone CPU device"
+    ),
+]
 ROWS, WIDTH, IDS = 1_000_000, 8, 64
 
 

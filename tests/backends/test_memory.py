@@ -14,6 +14,7 @@ from benchmarks import dense, stacks
 from tests import helpers as h
 
 pytestmark = [
+    pytest.mark.thorough,
     pytest.mark.skipif(
         jax.default_backend() != "cpu" or jax.device_count() > 1, reason="needs a lone CPU device"
     ),
@@ -45,7 +46,6 @@ def share(tx, shapes, grad_dtype, dtype=jnp.float32):
         (ox.lamb(weight_decay=0.01), jnp.float32, 0.5),
     ],
 )
-@pytest.mark.in_turn("tree")
 def test_dense_steps(tx, dtype, limit, tree):
     assert share(tx, TREES[tree], dtype) < limit
 
@@ -204,7 +204,6 @@ def test_a_lookup_inside_scan_builds_no_table():
 
 @pytest.mark.parametrize("optimizer", stacks.OPTIMIZERS)
 @pytest.mark.parametrize("model", stacks.MODELS)
-@pytest.mark.in_turn("optimizer")
 @pytest.mark.jaxprs
 def test_a_step_on_a_stack_has_no_scratch_that_grows_with_its_tables(model, optimizer):
     look_up, _, shape = stacks.MODELS[model]

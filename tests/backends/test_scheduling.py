@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import pytest
 
 import optaxx as ox
-from optaxx._kernels import library
+from optaxx._tables.kernels import library
 from tests import helpers as h
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or jax.device_count() > 1, reason="needs a lone CPU device"
-)
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.skipif(
+        jax.default_backend() != "cpu" or jax.device_count() > 1, reason="needs a lone CPU device"
+    ),
+]
 ROWS, WIDTH = 100_000, 16
 
 
@@ -51,14 +54,20 @@ BITS_24 = ox.master_weights(ox.adam(), bits=24)
 # By module: a program, and the cost that is to be lower.
 USES = {
     "_backends.cpu": (twins_step, h.temporaries),
-    "_inspect.leaf_norms": (lambda: sparse_step(ox.track_leaf_norms(ox.sgd(0.1))), h.temporaries),
+    "_monitoring.leaf_norms": (
+        lambda: sparse_step(ox.track_leaf_norms(ox.sgd(0.1))),
+        h.temporaries,
+    ),
     "_precision.master": (lambda: dense_step(BITS_24, jnp.bfloat16), h.temporaries),
     "_rules.trust_ratio": (lambda: dense_step(ox.lamb()), h.temporaries),
-    "_sparse.backlog": (lambda: sparse_step(ox.deferred_momentum(0.1)), h.temporaries),
-    "_storage.formats": (lambda: dense_step(ox.adam(state_dtype=jnp.int8)), h.temporaries),
-    "_storage.weight_average": (lambda: sparse_step(AVERAGED), h.temporaries),
-    "_structure.averaging": (lambda: sparse_step(AVERAGED), h.temporaries),
-    "_tables.dropping": (lambda: sparse_step(ox.sgd(0.1), lambda rows: rows), h.temporaries),
+    "_sparse.deferred.backlog": (lambda: sparse_step(ox.deferred_momentum(0.1)), h.temporaries),
+    "_precision.storage.formats": (
+        lambda: dense_step(ox.adam(state_dtype=jnp.int8)),
+        h.temporaries,
+    ),
+    "_precision.storage.weight_average": (lambda: sparse_step(AVERAGED), h.temporaries),
+    "_weights.averaging": (lambda: sparse_step(AVERAGED), h.temporaries),
+    "_tables.arithmetic": (lambda: sparse_step(ox.sgd(0.1), lambda rows: rows), h.temporaries),
 }
 
 

@@ -8,7 +8,7 @@ from jax import P
 
 import optaxx as ox
 from tests import helpers as h
-from tests.layers.models import stack
+from tests.layered_models import stack
 
 pytestmark = pytest.mark.jaxprs
 RULES = {
@@ -35,7 +35,6 @@ def loss(params, x):
 
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("max_norm", [None, 0.1])
-@pytest.mark.in_turn("max_norm")
 def test_gives_the_result_of_one_device_and_keeps_every_sharding(name, max_norm, mesh):
     params = {"layers": stack(0, depth=16, width=64), "head": jnp.ones(64) / 64}
     x = h.tree(1, shapes={"x": (8, 64)})["x"]

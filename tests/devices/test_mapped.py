@@ -57,7 +57,6 @@ def sparse_grad(loss):
 
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("name", LOOKUPS)
-@pytest.mark.in_turn("check_vma")
 def test_inside_shard_map_the_gradient_is_jaxs(name, check_vma):
     spec, look_up, _ = LOOKUPS[name]
 
@@ -74,7 +73,6 @@ def test_inside_shard_map_the_gradient_is_jaxs(name, check_vma):
 
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("name", LOOKUPS)
-@pytest.mark.in_turn("check_vma", "mesh")
 def test_around_shard_map_the_gradient_is_one_devices(name, check_vma, mesh):
     spec, look_up, out = LOOKUPS[name]
     mapped = jax.shard_map(look_up, in_specs=(spec, P("data")), out_specs=out, check_vma=check_vma)
@@ -110,7 +108,6 @@ def train(tx, params, all_ids, look_up=ox.embedding_bag, mean=lambda x: x, avera
 
 @pytest.mark.parametrize("lookup", ["bags", "by row", "by column"])
 @pytest.mark.parametrize("name", CHAINS)
-@pytest.mark.in_turn("lookup")
 def test_training_inside_shard_map(name, lookup):
     (spec, look_up, out), tx = LOOKUPS[lookup], CHAINS[name]
     mean = functools.partial(jax.lax.pmean, axis_name=tuple(out))
@@ -126,7 +123,6 @@ def test_training_inside_shard_map(name, lookup):
 
 @pytest.mark.parametrize("how", ["pmap", "unchecked"])
 @pytest.mark.parametrize("name", CHAINS)
-@pytest.mark.in_turn("how")
 def test_averaging_and_then_updating(name, how):
     def run(tx):
         average = functools.partial(ox.pmean, axis_name="data")

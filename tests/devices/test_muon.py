@@ -129,6 +129,7 @@ def test_shard_state_still_takes_optaxs_muon_where_no_matrix_is_split():
             h.assert_close(h.run(ox.shard_state(rule, mesh, "data"), w, [w])[0], expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("kind", "count"), [(AxisType.Auto, 1), (AxisType.Explicit, 1), (AxisType.Explicit, 2)], ids=str
 )

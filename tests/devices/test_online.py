@@ -39,7 +39,6 @@ def loss(params, ids, lengths):
     ],
     ids=str,
 )
-@pytest.mark.in_turn("mesh")
 @pytest.mark.slow
 def test_jagged_bags_and_their_gradients(table, ids, lengths, mesh):
     dense = jax.jit(jax.value_and_grad(loss, has_aux=True))
@@ -91,7 +90,6 @@ def evict(tx, table, ids, values):
     ],
     ids=["deferred", "row-wise", "int8", "shard_state"],
 )
-@pytest.mark.in_turn("mesh")
 @pytest.mark.slow
 def test_reset_rows_of_a_split_table(table, make, mesh):
     rows = IDS[:16], TABLE[:16]

@@ -23,7 +23,6 @@ SHAPES = {"kernel": (64, 64), "bias": (64,), "layers": (2, 128, 16)}
 
 
 @pytest.mark.parametrize("name", NARROW)
-@pytest.mark.in_turn("mesh")
 def test_nnx_optimizer(name, mesh):
     with jax.set_mesh(mesh):
         model = nnx.Dict(
@@ -36,7 +35,6 @@ def test_nnx_optimizer(name, mesh):
 
 
 @pytest.mark.parametrize("name", NARROW)
-@pytest.mark.in_turn("mesh")
 def test_linens_get_sharding(name, mesh):
     def init():
         params = {k: nn.Partitioned(jnp.ones(s), NAMES[k]) for k, s in SHAPES.items()}

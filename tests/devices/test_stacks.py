@@ -61,7 +61,6 @@ def train(tx, look_up, stack, all_ids):
 
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.in_turn("name")
 def test_it_gives_the_result_of_one_device_and_no_table_travels(layout, name, mesh):
     spec, ids_spec, look_up = LAYOUTS[layout]
     stack = np.random.default_rng(1).normal(size=SHAPE).astype(np.float32)

@@ -96,7 +96,6 @@ def test_no_skew_changes_the_result(name, mesh):
     ],
     ids=str,
 )
-@pytest.mark.in_turn("mesh")
 @pytest.mark.slow
 def test_every_layout_of_table_and_ids_gives_the_result_of_one_device(table, ids, name, mesh):
     with jax.set_mesh(mesh):

@@ -38,7 +38,6 @@ def assert_same_shardings(actual, expected):
 
 
 @pytest.mark.parametrize("name", TABLE)
-@pytest.mark.in_turn("mesh")
 @pytest.mark.slow
 def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
     tx, grads = TABLE[name].make(0.1), sparse_gradients(3)
@@ -70,7 +69,6 @@ def test_gives_the_single_device_result_and_follows_the_weights(name, mesh):
     [dict.fromkeys(SPECS, P()), {"bias": P(), "kernel": P(None, "model"), "table": P("model")}],
 )
 @pytest.mark.parametrize("jit_init", [False, True])
-@pytest.mark.in_turn("mesh")
 def test_shard_state(mesh, specs, jit_init):
     def with_odd(tree):
         return {**tree, "odd": jnp.ones((7, 3), jnp.float16)}
@@ -96,7 +94,6 @@ def test_shard_state(mesh, specs, jit_init):
 @pytest.mark.parametrize(
     "wrap", [lambda tx: ox.master_weights(tx, bits=24), ox.stochastic_rounding]
 )
-@pytest.mark.in_turn("mesh")
 def test_compact_state_is_split_and_rounds_as_on_one_device(mesh, wrap):
     inner = ox.skip_nonfinite(wrap(ox.lazy(with_small_int8(ox.adam(0.01, state_dtype="int8")))))
     whole, grads = h.tree(0, jnp.bfloat16), sparse_gradients(3)
@@ -138,6 +135,7 @@ def test_shard_state_with_a_lazy_table_and_a_checkpoint(mesh):
     h.assert_close(state, restored)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "tx", [ox.dynamic_loss_scale(ox.lazy(ox.adam())), ox.deferred_momentum(0.1)]
 )

@@ -13,8 +13,8 @@ from flax import serialization
 from safetensors.numpy import load_file, save_file
 
 import optaxx as ox
-from optaxx._storage.rounding_noise import Seed
-from optaxx._storage.rounding_noise import _mix as mix
+from optaxx._precision.storage.rounding_noise import Seed
+from optaxx._precision.storage.rounding_noise import _mix as mix
 from optaxx.interop import export_state, import_state
 from tests import helpers as h
 from tests.interop import by_layer, compact, format1, format2, stacked

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import optaxx as ox
-from optaxx._storage import formats, int8
+from optaxx._precision.storage import formats, int8
 from optaxx.interop import export_state, import_state
 from tests import helpers as h
 

@@ -86,7 +86,6 @@ def half_the_rows(step):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("name", DENSE | SPARSE)
-@pytest.mark.in_turn("dtype")
 def test_small_steps_count_on_average_and_add_little_noise(name, dtype):
     tx = (DENSE | SPARSE)[name]
     gradient = ones if name in DENSE else half_the_rows

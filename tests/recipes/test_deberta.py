@@ -29,7 +29,6 @@ def assert_moments(state, case, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", [name for name in CASES if "fp16" not in name])
-@pytest.mark.in_turn("dtype")
 def test_recorded_runs(name, dtype, x64):
     case = CASES[name]
     hyper = case["hyper"]

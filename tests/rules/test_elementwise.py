@@ -10,11 +10,11 @@ import optax
 import pytest
 
 import optaxx as ox
+from optaxx._precision.storage.formats import Slot
 from optaxx._rules import moments
 from optaxx._rules.elementwise import elementwise
 from optaxx._state import base, traits
-from optaxx._state.contents import Means, Squares
-from optaxx._storage.formats import Slot
+from optaxx._state.traits import Means, Squares
 from optaxx.interop import export_state, import_state
 from tests import helpers as h
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optaxx as ox
-from optaxx._sparse.across_rows import _PRIMES
+from optaxx._sparse.lazy.across_rows import _PRIMES
 from tests import helpers as h
 
 pytestmark = pytest.mark.jaxprs

@@ -38,7 +38,6 @@ def dense(rate, nesterov=False, l2=0.0):
 
 @pytest.mark.parametrize(("nesterov", "l2"), [(True, 1e-2), (False, 0.0), (False, 1e-6)])
 @pytest.mark.slow
-@pytest.mark.in_turn("nesterov", "l2")
 def test_equals_dense_momentum_over_three_turns_of_the_ring(nesterov, l2, x64):
     def rate(count):
         return 0.002 * (1.5 + jnp.sin(count / 100))

@@ -41,7 +41,6 @@ def train(tx, dtype, *, sparse):
     ],
 )
 @pytest.mark.slow
-@pytest.mark.in_turn("b1", "b2", "decay", "dtype", "most")
 def test_the_error_as_a_share_of_the_largest_movement(b1, b2, decay, dtype, most, x64):
     exact = train(optax.adamw(wavy, b1, b2, weight_decay=decay), np.float64, sparse=False)
     ours = train(ox.deferred_adam(wavy, b1, b2, weight_decay=decay), dtype, sparse=True)

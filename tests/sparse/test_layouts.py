@@ -62,6 +62,7 @@ def test_a_tpus_forms_give_the_same_result(tx, monkeypatch):
     h.assert_close(got, expected)
 
 
+@pytest.mark.thorough
 def test_a_jax_that_converts_bfloat16_tables_gets_one_warning(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # The compiler as users have it.
     script = """if True:

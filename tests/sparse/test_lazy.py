@@ -24,7 +24,6 @@ ELEMENT_WISE = {
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("name", ELEMENT_WISE)
-@pytest.mark.in_turn("axis")
 def test_touched_rows_take_the_dense_step_and_idle_rows_stand_still(name, axis):
     inner = ELEMENT_WISE[name]
     params, tx = h.tree(0, jnp.float16 if name == "master" else np.float32), ox.lazy(inner)

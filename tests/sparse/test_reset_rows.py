@@ -112,6 +112,7 @@ def test_flax_boxes_are_kept():
     assert optax.tree.get(got[1], "mu")["table"].value.sum() == 510 * 8
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     ["row-wise", "stock", "int8", "compact", "deferred adam", "float16 master", "float16 24 bits"],

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import optaxx as ox
-from optaxx._state import link_order
+from optaxx._state.checks import link_order
 from optaxx.interop import export_state, import_state
 from tests import helpers as h
 

@@ -41,7 +41,6 @@ def train(inner):
         ox.deferred_momentum(0.1),
     ],
 )
-@pytest.mark.in_turn("inner")
 @pytest.mark.slow
 def test_the_result_is_the_same(kind, inner):
     expected, table = train(inner)

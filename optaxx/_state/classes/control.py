@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import jax
 
-from optaxx._state import order_rules
 from optaxx._state.base import state
-from optaxx._state.contents import ExactByPath
-from optaxx._state.traits import Does, Traits
+from optaxx._state.checks import order_rules
+from optaxx._state.traits import Does, ExactByPath, Traits
 from optaxx._types import Tree
 
 

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optaxx._state import order_rules
 from optaxx._state.base import state
-from optaxx._state.contents import Exact
-from optaxx._state.traits import Does, Gate, Traits
+from optaxx._state.checks import order_rules
+from optaxx._state.traits import Does, Exact, Gate, Traits
 from optaxx._types import Tree
 
 

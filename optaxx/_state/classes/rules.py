@@ -6,8 +6,7 @@ import jax
 
 from optaxx._state import traits
 from optaxx._state.base import PICKLED_AS, state
-from optaxx._state.contents import ExactByPath, Magnitudes, Means, Squares
-from optaxx._state.traits import Does, Traits
+from optaxx._state.traits import Does, ExactByPath, Magnitudes, Means, Squares, Traits
 from optaxx._types import T
 
 

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optaxx._state import order_rules
 from optaxx._state.base import state
+from optaxx._state.checks import order_rules
 from optaxx._state.classes.rules import LearningRateState
-from optaxx._state.contents import ExactByPath, Means, Squares, Stamps
-from optaxx._state.traits import Does, Traits
+from optaxx._state.traits import Does, ExactByPath, Means, Squares, Stamps, Traits
 from optaxx._types import Tree
 
 

@@ -4,10 +4,9 @@ from typing import NamedTuple, cast
 
 import jax
 
-from optaxx._state import order_rules
 from optaxx._state.base import state
-from optaxx._state.contents import Exact, ExactByPath
-from optaxx._state.traits import Does, Gate, Traits
+from optaxx._state.checks import order_rules
+from optaxx._state.traits import Does, Exact, ExactByPath, Gate, Traits
 from optaxx._types import Tree
 
 

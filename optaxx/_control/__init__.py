@@ -1,1 +1,0 @@
-"""Reacting to evaluations: lowering the rate, and stopping."""

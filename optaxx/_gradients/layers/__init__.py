@@ -1,0 +1,1 @@
+"""Stepping a scanned model inside its backward pass."""

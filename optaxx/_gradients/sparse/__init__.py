@@ -1,0 +1,1 @@
+"""Reading a table's gradient, as slices, out of an unchanged model's backward pass."""

@@ -1,1 +1,0 @@
-"""What a wrapper tells the rules inside it, to save work. No result depends on a hint."""

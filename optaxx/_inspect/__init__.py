@@ -1,1 +1,0 @@
-"""Reading what an optimizer does."""

@@ -1,1 +1,0 @@
-"""Stepping a scanned model one layer at a time."""

@@ -1,0 +1,1 @@
+"""Watching a run, and reacting to its evaluations."""

@@ -1,0 +1,1 @@
+"""The wrappers that skip a step whose gradient is bad."""

@@ -1,0 +1,1 @@
+"""The deferred optimizers, under which idle rows take their steps later."""

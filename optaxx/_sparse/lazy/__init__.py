@@ -1,0 +1,1 @@
+"""`lazy`, under which idle rows stand still."""

@@ -1,0 +1,1 @@
+"""Refusing a chain or a train step that would be silently wrong."""

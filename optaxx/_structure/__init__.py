@@ -1,1 +1,0 @@
-"""Which weights are trained, how, and where their state is kept."""
