@@ -8,7 +8,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --dist worksteal
 # Setup compiles nothing ahead, so each of the tests' many processes would do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-twins test-sanitized lint docs notebooks bench accelerators figures test-accelerators
+.PHONY: setup demo test test-twins test-sanitized test-clang lint docs notebooks bench accelerators figures test-accelerators
 
 setup: $(VENV)/.has-$(EXTRAS)
 
@@ -25,7 +25,7 @@ demo: $(VENV)/.has-plot
 # Twice, because JAX fixes its number of devices when it starts.
 test: setup
 	$(PYTEST) -m '$(TESTS)' --ignore tests/devices --ignore tests/backends/test_accelerators.py $(ARGS)
-	JAX_NUM_CPU_DEVICES=8 $(PYTEST) -m '$(TESTS)' tests/devices $(ARGS)
+	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=8 $(PYTEST) -m '$(TESTS)' tests/devices $(ARGS)
 
 # The sparse tests again, as they run where the native kernels could not be built.
 test-twins: setup
@@ -41,6 +41,15 @@ test-sanitized: setup
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest -q -m 'not slow' --capture=sys \
 		--kernels="$$(ls $(CURDIR)/build/sanitized/optaxx/_tables/kernels/_rows*.so)" \
+		tests/tables/test_kernel_results.py $(ARGS)
+
+# The kernels' tests, on a build by Clang with the headers of the environment's own jaxlib.
+CLANG ?= clang++
+test-clang: setup
+	$(BIN)/python -m pip install --quiet 'setuptools>=77'
+	CC=$(CLANG) CXX=$(CLANG) $(BIN)/python -m pip install --quiet --no-build-isolation --no-deps \
+		--upgrade --target build/clang .
+	$(PYTEST) -m 'not slow' --kernels="$$(ls $(CURDIR)/build/clang/optaxx/_tables/kernels/_rows*.so)" \
 		tests/tables/test_kernel_results.py $(ARGS)
 
 lint: setup

@@ -4,7 +4,10 @@ import collections
 import gc
 import math
 import os
+import sys
+import types
 import zlib
+from importlib.machinery import ModuleSpec
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +15,6 @@ import optax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from jax.experimental.compilation_cache import compilation_cache
-
-import optaxx
-from optaxx._tables.kernels import library
 
 _QUICK_CASES = 2
 
@@ -31,6 +31,8 @@ os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, _USERS_FLAGS])
 # Glibc then reuses large blocks, rather than have the system clear new pages for each. It reads
 # these when a process starts, so they reach the workers and the programs that the tests run.
 os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(2**32))
+# On a GPU, the first worker would otherwise take most of the memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -51,12 +53,20 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if jax.default_backend() != "cpu":  # A GPU rounds the factors of a matrix product by default.
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+        jax.config.update("jax_default_matmul_precision", "highest")
+
+    # Importing optaxx loads its kernels, so this file does that only after the choice is made.
     choice = config.getoption("--kernels")
-    if choice == "none":
-        library.path = lambda: None
-    elif choice:
-        library.path = lambda: choice
-        assert library.why_unavailable() is None
+    if choice:
+        name = "optaxx._tables.kernels._rows"
+        origin = None if choice == "none" else choice
+        sys.modules[name] = types.SimpleNamespace(__spec__=ModuleSpec(name, None, origin=origin))
+        from optaxx._tables.kernels import library
+
+        assert library.path() == origin
+        assert (library.why_unavailable() is None) == (origin is not None)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -84,6 +94,8 @@ def pytest_sessionstart(session):
 
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
+    import optaxx
+
     doctest_namespace.update(jax=jax, jnp=jnp, optax=optax, optaxx=optaxx)
     with jnp.printoptions(precision=4):
         yield
@@ -92,6 +104,8 @@ def _doctest_names(doctest_namespace):
 @pytest.fixture
 def native_kernels():
     """Skips a test of what only the native kernels do."""
+    from optaxx._tables.kernels import library
+
     if jax.default_backend() != "cpu":
         pytest.skip("The native kernels are for a CPU.")
     if reason := library.why_unavailable():

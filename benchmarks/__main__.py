@@ -43,7 +43,6 @@ def main() -> None:
     if args.write and jax.default_backend() == "cpu" and library.why_unavailable():
         parser.error(f"the docs' figures are those of the kernels. {library.why_unavailable()}")
 
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch shares the GPU.
     processor = records.processor()
     where = machine()
     results = {}

@@ -17,12 +17,13 @@ from optaxx._state import classes, search, steps
 from optaxx._state.checks.order_check import check_order
 from optaxx._state.classes import AccumulateState
 from optaxx._state.description import describe
+from optaxx._state.gathered import dense
 from optaxx._state.hints import afresh
 from optaxx._state.microbatches import Microbatch
 from optaxx._state.skipped_step import Skip
 from optaxx._state.traits import Holds
 from optaxx._state.wrapping import as_inner, transformation
-from optaxx._tables.arithmetic import dense, zeroed_if
+from optaxx._tables.arithmetic import zeroed_if
 from optaxx._tables.indexed_slices import Leaf, is_sparse
 from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, addable, zeros

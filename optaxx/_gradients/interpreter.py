@@ -91,11 +91,16 @@ class Node:
 
     def summands(self) -> list["Node"]:
         """Returns the nodes whose sum it is."""
-        if self.primitive in ("add_any", "add") and all(
-            x.shape == self.shape for x in self.operands
-        ):
-            return [x for operand in self.operands for x in operand.summands()]
-        return [self]
+        found = []
+        todo: list[Node] = [self]  # A sum of a thousand lookups is too deep for recursion.
+        while todo:
+            node = todo.pop()
+            has_equal_shapes = all(x.shape == node.shape for x in node.operands)
+            if node.primitive in ("add_any", "add") and has_equal_shapes:
+                todo += reversed(node.operands)
+            else:
+                found.append(node)
+        return found
 
 
 P = TypeVar("P")

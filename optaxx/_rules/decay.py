@@ -8,6 +8,7 @@ import optax
 
 from optaxx._arguments import check_schedule, is_zero
 from optaxx._dtypes import finite_part, widen
+from optaxx._state import gathered
 from optaxx._state.checks import link_order
 from optaxx._state.classes import DecayState
 from optaxx._state.wrapping import stateless, transformation
@@ -83,9 +84,9 @@ def add_decay(
 
 def _decayed(x: Leaf, weight: jax.Array, l2: Scalar, l1: Scalar) -> Leaf:
     if not is_zero(l2):
-        x = x + scaled(finite_part(weight), l2)
+        x = gathered.plus(x, scaled(finite_part(weight), l2))
     if not is_zero(l1):
-        x = x + scaled(jnp.sign(weight), l1)
+        x = gathered.plus(x, scaled(jnp.sign(weight), l1))
     return x
 
 

@@ -22,17 +22,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from optaxx._backends import cpu
 from optaxx._dtypes import abs_square, root, widen
 from optaxx._precision.storage import formats
 from optaxx._precision.storage.formats import Slot, Stored, main_array
 from optaxx._precision.storage.rounding_noise import CountAndRows, RowIds
-from optaxx._state import base
+from optaxx._state import base, gathered
 from optaxx._state.checks import link_order
 from optaxx._state.classes import Quantized
 from optaxx._state.skipped_step import Skip
 from optaxx._state.traits import MOMENTS
 from optaxx._state.wrapping import Transformation, transformation
-from optaxx._tables.arithmetic import dense, map_values, zeroed_if
+from optaxx._tables.arithmetic import map_values, zeroed_if
 from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse
 from optaxx._trees import norms, stacked_layers, stacked_tables
 from optaxx._trees.leaves import Leaves
@@ -173,7 +174,9 @@ def elementwise(
                 direction, new = on_sparse(step, grads.names[i], gradient, old)
             else:
                 rows = now.rows.get(grads.names[i]) if now.rows else None
-                direction, new = once_a_shape(np.uint32(i), rows, gradient, old)
+                is_a_table = is_sparse(gradient) or gathered.is_repeatable(gradient)
+                run = step_leaf if is_a_table else once_a_shape
+                direction, new = run(np.uint32(i), rows, gradient, old)
             directions.append(direction)
             for leaves, stored in zip(by_slot, new, strict=True):
                 leaves[i] = stored
@@ -191,24 +194,36 @@ def on_every_entry(step: LeafStep, g: Leaf, old: list[Stored]) -> tuple[jax.Arra
     g = map_values(widen, g)
     if is_sparse(g) and main_array(old[0]).ndim < g.ndim:
         g = g.to_dense()
-    gradient = dense(g, formats.decode(old[0])) if is_sparse(g) else g
+    table = formats.decode(old[0]) if is_sparse(g) else g
+    gradient = gathered.dense(g, table)
 
     new = []
     for k, (slot, stored) in enumerate(zip(step.slots, old, strict=True)):
         is_exact = formats.of(main_array(stored).dtype).exact
         if is_sparse(g) and slot.linear and is_exact:
-            new.append(_add_rows(slot, formats.decode(stored), g, step.skip))
+            new.append(_advance_linearly(slot, formats.decode(stored), g, step.skip))
         else:
-            new.append(step.advance(k, stored, gradient))
-    return step.direction(gradient, old, new, addend=g), new
+            new.append(step.advance(k, stored, gathered.again(gradient)))
+    addend = gradient if gathered.is_repeatable(gradient) else g
+    return step.direction(gradient, old, new, addend), new
 
 
-def _add_rows(slot: Slot, old: jax.Array, g: IndexedSlices, skip: Skip) -> jax.Array:
-    zero = jnp.zeros((), old.dtype)
-    added = map_values(lambda x: slot.advance(zero, x), g)
-    if skip.flag is not None:  # Skipping ahead of the scatter lets it work in place.
-        added = zeroed_if(skip.flag, added)
-    return added + skip.keep(slot.advance(old, zero), old)
+def _advance_linearly(slot: Slot, old: jax.Array, g: IndexedSlices, skip: Skip) -> jax.Array:
+    """Adds rows to a slot in place. Off a CPU, a gather moves fewer bytes."""
+
+    def by_rows(old: jax.Array) -> jax.Array:
+        zero = jnp.zeros((), old.dtype)
+        added = map_values(lambda x: slot.advance(zero, x), g)
+        if skip.flag is not None:  # Skipping ahead of the scatter lets it work in place.
+            added = zeroed_if(skip.flag, added)
+        return added + skip.keep(slot.advance(old, zero), old)
+
+    def by_gather(old: jax.Array) -> jax.Array:
+        return skip.keep(slot.advance(old, gathered.dense(g, old)).astype(old.dtype), old)
+
+    if gathered.is_gathered(g, old):
+        return cpu.on_one_cpu(by_rows, by_gather, old)
+    return by_rows(old)
 
 
 def _as_declared(slots: Mapping[str, Slot], state_type: type) -> dict[str, Slot]:

@@ -60,11 +60,6 @@ def zeroed_if(condition: jax.Array, x: L) -> L:
     return out
 
 
-def dense(x: Leaf, table: jax.Array) -> jax.Array:
-    """Returns a widened dense leaf. A sparse one takes the sharding of `table`."""
-    return jnp.zeros_like(widen(table)) + x if is_sparse(x) else widen(x)
-
-
 def cast_values(x: IndexedSlices, dtype: np.dtype) -> IndexedSlices:
     """Returns the same slices in another dtype."""
     real = not jnp.issubdtype(dtype, jnp.complexfloating)

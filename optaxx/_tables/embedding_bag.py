@@ -220,7 +220,8 @@ def check_lengths(lengths: ArrayLike, ids: jax.Array) -> jax.Array:
             f"lengths add up to {total:.0f}, but there are only {len(ids)} ids. If they are "
             "PyTorch's offsets, pass their differences."
         )
-    wide = jnp.asarray(lengths).astype(int if given.dtype.kind == "i" else jnp.uint32)
+    widest = np.int64 if given.dtype.kind == "i" else np.uint64
+    wide = jnp.asarray(lengths).astype(jax.dtypes.canonicalize_dtype(widest))
     count = cast(int, ids.shape[0])  # Symbolic in an export.
     return wide.clip(0, count).astype(jnp.int32)
 

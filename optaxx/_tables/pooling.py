@@ -78,7 +78,7 @@ def _pool_over_tables(
     """Pools each table's own bags, as bags of the flat table."""
     is_static = not any(map(jax.export.is_symbolic_dim, stack.shape))
     view = View.along(stack.shape, (0, 1)) if is_static else None
-    if view is None:
+    if view is None or not stack.size:
         return jax.vmap(_pool)(stack, ids, weights, lengths)
     ids = view.ids([jax.lax.broadcasted_iota(jnp.int32, ids.shape, 0), ids])
     flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (stack, ids, weights, lengths))

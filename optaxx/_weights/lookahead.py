@@ -13,9 +13,9 @@ from optaxx._precision.storage.rounded_updates import rounded_again
 from optaxx._state import classes, search
 from optaxx._state.checks import link_order
 from optaxx._state.checks.order_check import check_order
+from optaxx._state.gathered import dense
 from optaxx._state.skipped_step import Skip
 from optaxx._state.wrapping import as_inner, transformation
-from optaxx._tables.arithmetic import dense
 from optaxx._trees import paths
 from optaxx._trees.leaves import Leaves, per_weight
 from optaxx._types import Scalar, Tree

@@ -19,12 +19,12 @@ from optaxx._state.base import check_state, require_parameters
 from optaxx._state.checks import link_order
 from optaxx._state.checks.order_check import check_order
 from optaxx._state.classes import PruneState
+from optaxx._state.gathered import dense
 from optaxx._state.hints import afresh, weight_rows
 from optaxx._state.placement import init_at_once
 from optaxx._state.skipped_step import Skip
 from optaxx._state.wrapping import as_inner, transformation
 from optaxx._tables import map_rows
-from optaxx._tables.arithmetic import dense
 from optaxx._tables.indexed_slices import Leaf, is_sparse
 from optaxx._trees import masks, paths, stacked_layers
 from optaxx._trees.leaves import Leaves, per_weight

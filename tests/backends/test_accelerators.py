@@ -236,3 +236,24 @@ def test_a_gpu_steps_a_stack_in_the_scratch_of_its_flat_table(model):
 
     flat_shape = stacks.TABLES * stacks.ROWS, stacks.WIDTH
     assert scratch(on_stack, shape) < 1.2 * scratch(on_flat_table, flat_shape)
+
+
+@pytest.mark.parametrize(
+    ("tx", "most"),
+    [
+        (ox.sparse_momentum(0.1), 4.4),
+        (ox.sparse_momentum(0.1, nesterov=True, l2_decay=1e-4), 4.4),
+        (ox.adamax(0.1), 6.4),
+    ],
+    ids=["momentum", "nesterov and decay", "adamax"],
+)
+def test_a_dense_rule_moves_no_table_for_a_sparse_gradient(tx, most):
+    table = jax.ShapeDtypeStruct((ROWS, 64), "float32")
+
+    def step(table, state, batch):
+        return h.stepper(tx)(table, state, ox.IndexedSlices(*batch, table.shape))
+
+    batch = jax.ShapeDtypeStruct((4096,), "int32"), jax.ShapeDtypeStruct((4096, 64), "float32")
+    program = targets.compile_step(GPU, step, table, jax.eval_shape(tx.init, table), batch)
+    print(tables_moved := counts.count(program).bytes_moved / (4 * table.size))
+    assert tables_moved < most

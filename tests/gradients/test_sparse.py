@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental import checkify, io_callback
 
 import optaxx as ox
 from optaxx._trees.paths import named
@@ -243,3 +244,62 @@ def test_outside_jit_it_compiles_only_at_first_and_builds_no_table():
     with h.compilations() as seen:
         value_and_grad(table, ids)
     assert not seen
+
+
+@pytest.mark.thorough
+def test_more_lookups_than_python_has_frames():
+    def loss(table):
+        return sum(table[np.array([k % 7])].sum() for k in range(1100))
+
+    grad = jax.eval_shape(ox.sparse_value_and_grad(loss, True), h.tree()["table"])[1]
+    assert repr(grad) == "IndexedSlices(1100 rows of float32[16, 4])"
+
+
+@pytest.mark.parametrize("look_up", [lambda t, i: t[i], lambda t, i: jax.lax.map(t.__getitem__, i)])
+@pytest.mark.parametrize(("last_id", "is_bad"), [(15, False), (16, True)])
+def test_checkify_sees_a_bad_id(look_up, last_id, is_bad):
+    grad = ox.sparse_value_and_grad(lambda t, ids: look_up(t, ids).sum(), True)
+    checked = jax.jit(checkify.checkify(grad, errors=checkify.index_checks))
+    error, _ = checked(h.tree()["table"], jnp.array([[1, last_id]]))
+    assert ("out-of-bounds" in (error.get() or "")) == is_bad
+
+
+def test_a_backward_scan_may_print_but_have_no_other_side_effect():
+    table, ids, seen = h.tree()["table"], jnp.array([1, 5, 1]), []
+
+    def loss(table, effect):
+        def one_round(total, i):
+            effect(table[i])
+            return total + jnp.sin(table[i]).sum(), None
+
+        return jax.lax.scan(jax.checkpoint(one_round), 0.0, ids)[0]
+
+    def printing(row):
+        jax.debug.callback(seen.append, row)
+
+    expected = jax.grad(loss)(table, printing)
+    jax.effects_barrier()
+    calls = len(seen)
+    h.assert_close(ox.sparse_value_and_grad(loss, True)(table, printing)[1].to_dense(), expected)
+    jax.effects_barrier()
+    assert len(seen) == 2 * calls
+
+    logged = jax.custom_vjp(lambda x: x)
+    logged.defvjp(lambda x: (x, None), lambda _, g: (io_callback(np.asarray, jax.typeof(g), g),))
+    with pytest.raises(ValueError, match="scan with side effects"):
+        ox.sparse_value_and_grad(lambda t: jax.lax.map(lambda i: logged(t[i]), ids).sum(), True)(
+            table
+        )
+
+
+@pytest.mark.parametrize(
+    ("loss", "advice"),
+    [
+        (lambda t, i: (t[i] @ t.T).sum(), "sampled softmax"),
+        (lambda t, i: t[i].sum() + (t**2).sum(), "penalty only on the rows"),
+        (lambda t, i: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[i].sum(), "after the lookup"),
+    ],
+)
+def test_a_refusal_says_what_to_do(loss, advice):
+    with pytest.raises(ValueError, match=advice):
+        ox.sparse_value_and_grad(loss, True)(h.tree()["table"], jnp.array([1, 3]))

@@ -69,6 +69,9 @@ LOOKUPS = {
     "unrolled_take": unrolled(lambda t, k, i: take(t[k], i)),
     "traced": with_a_traced_table(lambda t, k, i: t[k, i]),
     "traced_by_table": with_a_traced_table(lambda t, k, i: take(t[k], i)),
+    "iterated": lambda t, i: jnp.stack([take(table, i[k]) for k, table in enumerate(t)]),
+    "unstacked": lambda t, i: jnp.unstack(t)[1][i],
+    "split": lambda t, i: jnp.split(t, [1])[1][EACH[:2], i[:2]],
     "flattened": flattened,
     "later_tables": lambda t, i: t[1:][EACH[:2], i[:2]],
     "factors": lambda t, i: (t * jnp.arange(t.size).reshape(t.shape) / t.size)[EACH, i],
@@ -122,6 +125,20 @@ def test_the_gradient_is_as_large_as_what_was_read(name, shape):
 )
 def test_the_tables_may_be_on_the_second_axis(look_up):
     check_gradient(look_up, (ROWS, TABLES, WIDTH))
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda t, i: jax.vmap(lambda k, j: t[k][j])(i[:, 0], i),
+        lambda t, i: jax.vmap(lambda k: t[k][i[0]])(jnp.arange(TABLES)),
+        lambda t, i: jax.vmap(lambda k, j: take(take(t, k), j))(i[:2, 0], i[:2]),
+        lambda t, i: t[i[:2, 0]][EACH[:2], i[:2]],
+    ],
+)
+def test_tables_that_are_themselves_looked_up_still_have_rows(look_up):
+    check_gradient(look_up, (TABLES, ROWS, WIDTH))
 
 
 @pytest.mark.usefixtures("x64")

@@ -166,3 +166,8 @@ def test_a_traced_id_past_the_table_makes_only_its_own_bag_nan(ids, lengths, mod
 
 def test_the_ids_after_the_last_bag_may_be_anything():
     h.assert_close(ox.embedding_bag(TABLE, np.array([2, 99]), lengths=[1]), TABLE[2:3])
+
+
+def test_an_empty_stack_of_tables():
+    pooled = jax.vmap(ox.embedding_bag)(jnp.ones((0, 5, 3)), jnp.zeros((0, 4, 2), int))
+    assert pooled.shape == (0, 4, 3)

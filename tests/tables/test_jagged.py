@@ -143,3 +143,10 @@ def test_scratch_follows_the_number_of_ids():
     batch = jnp.zeros(32_000, int), jnp.zeros(2000, int)
     program = h.compiled(step, table, jax.eval_shape(tx.init, table), *batch)
     assert h.temporaries(program) < 1.5 * 32_000 * 64 * 4
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_a_length_beyond_32_bits_ends_where_the_ids_do(dtype):
+    pool = jax.jit(lambda n: ox.embedding_bag(jnp.ones((4, 1)), jnp.arange(4), lengths=n))
+    assert pool(np.array([2**32 + 1, 1], dtype)).ravel().tolist() == [4, 0]

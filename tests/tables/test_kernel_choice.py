@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -155,3 +157,33 @@ def test_the_summary_says_that_the_kernels_are_in_use():
 def test_the_kernels_were_built_for_the_oldest_jaxlib_that_we_support():
     built_for = ctypes.c_char_p.in_dll(ctypes.CDLL(library.path()), "optaxx_jaxlib_version").value
     assert f'"jaxlib>={built_for.decode()}"' in (h.ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.slow
+def test_an_import_registers_the_kernels_and_starts_no_back_end(tmp_path):
+    start = (
+        "import pickle, sys, jax, optaxx\n"
+        "from jax.experimental import serialize_executable as se\n"
+        "jax.config.update('jax_num_cpu_devices', 1)\n"  # This raises once a back end has started.
+        "args = jax.numpy.ones((50, 8)), jax.numpy.array([[1, 2, 3]])\n"
+    )
+    save = (
+        "step = jax.jit(optaxx.embedding_bag).lower(*args).compile()\n"
+        "assert 'optaxx_pool' in step.as_text()\n"
+        "open(sys.argv[1], 'wb').write(pickle.dumps(se.serialize(step)))"
+    )
+    load = "assert se.deserialize_and_load(*pickle.load(open(sys.argv[1], 'rb')))(*args).min() == 3"
+    for code in save, load:
+        subprocess.run([sys.executable, "-c", start + code, tmp_path / "step"], check=True)
+
+
+@pytest.mark.slow
+def test_the_kernels_need_no_name_that_jax_is_to_remove():
+    code = (
+        "from jax.interpreters import batching\n"
+        "vars(batching).pop('primitive_batchers', None)\n"
+        "vars(batching).pop('__getattr__', None)\n"
+        "import jax, optaxx\n"
+        "jax.vmap(optaxx.embedding_bag)(jax.numpy.ones((2, 5, 3)), jax.numpy.ones((2, 4, 2), int))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -14,6 +14,7 @@ for each primitive that can be applied to slices. Any other raises `NotSparseErr
 gradient is ever dropped. A sum of several lookups gives a list of slices: the `Terms`.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 
@@ -33,11 +34,17 @@ from optaxx._tables.views import View
 
 Terms = list[IndexedSlices]
 
-_WHOLE = "it is used whole, as in an L2 term, a sum or a norm"
+_WHOLE = (
+    "it is used whole, as in an L2 term, a sum or a norm. Put a penalty only on the rows that were "
+    "looked up, and normalise rows after the lookup"
+)
 _CAUSES = {
-    "dot_general": "it is part of a matrix product, as tied output weights are",
+    "dot_general": (
+        "it is part of a matrix product, as tied output weights are. A sampled softmax looks up "
+        "only the rows that it scores"
+    ),
     "conv_general_dilated": "it is part of a convolution",
-    "cond": "it is used inside lax.cond or lax.switch",
+    "cond": "it is used inside lax.cond or lax.switch. Look the rows up before that",
     "scan": "a scan runs over its rows",
     "reduce_sum": "it is broadcast, or is mapped over together with its ids",
     "all_to_all": "its shards are exchanged before the lookup",
@@ -109,7 +116,10 @@ def _total(parts: Terms, node: Node) -> IndexedSlices:
         raise NotSparseError("it is looked up both by row and by column")
     if not parts:
         return IndexedSlices([], jnp.zeros(0, node.value.dtype), node.shape)
-    return sum(parts[1:], parts[0])
+    if len(parts) == 1:
+        return parts[0]
+    half = len(parts) // 2  # One after another, the first slices would be copied for each part.
+    return _total(parts[:half], node) + _total(parts[half:], node)
 
 
 def _has_lookup(node: Node) -> bool:
@@ -123,13 +133,24 @@ def _has_lookup(node: Node) -> bool:
         seen.add(x)
         for operand in x.operands:
             is_as_large = math.prod(operand.shape) == math.prod(x.shape)
-            if (is_as_large or x.primitive == "pad") and operand not in seen:
+            if (
+                is_as_large or x.primitive in ("concatenate", "pad", "stack")
+            ) and operand not in seen:
                 todo.append(operand)
     return False
 
 
 def _scatter_add(node: Node, eqn: JaxprEqn) -> Terms:
-    return [*terms(node.operands[0]), scatters.slices_of(eqn, node.operands, node.shape)]
+    return [*terms(node.operands[0]), *_scattered(node, eqn)]
+
+
+def _scattered(node: Node, eqn: JaxprEqn) -> Terms:
+    """Reads the transpose of `stack[numbers]`, whose tables may be looked up in turn."""
+    updates = node.operands[2]
+    if len(updates.shape) > 2 and _has_lookup(updates):
+        with contextlib.suppress(NotSparseError):
+            return [scatters.rows_of_tables(eqn, node.operands[1], x) for x in terms(updates)]
+    return [scatters.slices_of(eqn, node.operands, node.shape)]
 
 
 def _add_bags(node: Node, eqn: JaxprEqn) -> Terms:
@@ -276,6 +297,22 @@ def _part(node: Node, eqn: JaxprEqn) -> Terms:
     return [rearranging.cut(x, starts, node.shape) for x in terms(node.operands[0])]
 
 
+def _joined(node: Node, eqn: JaxprEqn) -> Terms:
+    """Reads the transpose of splitting a table, or of `for table in stack`."""
+    axis = eqn.params["axis" if node.primitive == "stack" else "dimension"]
+    corner = [0] * len(node.shape)
+    found = []
+    for part in node.operands:
+        shape = list(part.shape)
+        if node.primitive == "stack":
+            shape.insert(axis, 1)
+        for x in terms(part):
+            x = rearranging.reshaped(x, tuple(shape)) if node.primitive == "stack" else x
+            found.append(rearranging.placed(x, corner, node.shape))
+        corner[axis] += shape[axis]
+    return found
+
+
 def _reshape(node: Node, eqn: JaxprEqn) -> Terms:
     """Reads the transpose of taking one table of a stack, or of flattening the stack."""
     source = node.operands[0]
@@ -323,6 +360,8 @@ _RULES: dict[str, Callable[[Node, JaxprEqn], Terms]] = {
     **dict.fromkeys(["reshape", "squeeze", "broadcast_in_dim"], _reshape),
     "convert_element_type": _cast,
     "reduce_precision": _cast,
+    "concatenate": _joined,
+    "stack": _joined,
     "pad": _pad,
     "psum": _sum_over_devices,
     "psum_invariant": _sum_over_devices,

@@ -137,8 +137,16 @@ def look_up(gather: JaxprEqn, table: Node, starts: Node) -> jax.Array:
     if not gather_scatter.can_flatten(array, view.depth):
         return plainly(table)
     if view.depth == 1 and not indexing.mapped and _stack_of(_before_casts(table)) is None:
-        return by_row(table, indices[..., 0], 1)  # The gather itself deals with a bad id.
-    return by_row(table, indexing.ids(indices, view), view.depth)
+        rows = by_row(table, indices[..., 0], 1)  # The gather itself deals with a bad id.
+    else:
+        rows = by_row(table, indexing.ids(indices, view), view.depth)
+
+    # `checkify` knows only JAX's own gather. So it is shown one of no columns, which XLA removes.
+    no_columns = jnp.zeros((*table.shape[:-1], 0), rows.dtype)
+    nothing = jax.lax.gather(
+        no_columns, indices, params["dimension_numbers"], (*indexing.window[:-1], 0), mode="clip"
+    )
+    return jnp.concatenate([rows, nothing], -1)
 
 
 def pool(eqn: JaxprEqn, table: Node, ids: Node, *others: Node) -> jax.Array:
@@ -196,7 +204,7 @@ WRITES_ROWS = "scatter-add", "dynamic_update_slice", bag_sums.add.name
 class TableShapes:
     """The shapes of some tables, and of the parts of them that a program looks rows up in.
 
-    Such a part is one table of a stack, or the stack as a flat table. An array that has one of
+    Such a part is some tables of a stack, or the stack as a flat table. An array that has one of
     these shapes by chance does no harm, but takes longer to trace.
     """
 
@@ -224,4 +232,5 @@ def _may_be_a_part(shape: Shape, table: Shape) -> bool:
     if shape == table or not shape:
         return False
     has_fewer_axes = collections.Counter(shape) <= collections.Counter(table)
-    return has_fewer_axes or math.prod(shape) == math.prod(table)
+    is_some_tables = len(shape) > 2 and len(table) > 2 and shape[-2:] == table[-2:]
+    return has_fewer_axes or is_some_tables or math.prod(shape) == math.prod(table)

@@ -21,7 +21,8 @@ from optaxx._tables.arithmetic import waiting_for
 from optaxx._tables.indexed_slices import IndexedSlices, ids_of
 
 _LOOKUPS = "gather", pooling.pool.name, pooling.dots.name
-_PARTS = "slice", "dynamic_slice", "squeeze", "reshape", "convert_element_type", *KEEPS_VALUES
+_CUTS = "slice", "dynamic_slice", "split", "unstack"
+_PARTS = *_CUTS, "squeeze", "reshape", "convert_element_type", *KEEPS_VALUES
 
 
 def unordered_reads(
@@ -57,7 +58,7 @@ def unordered_reads(
         for table in set().union(*sources):
             if node in searched or _is_a_form_of(table, node):
                 forms.setdefault(node, set()).add(table)
-            elif node.primitive in ("slice", "dynamic_slice"):
+            elif node.primitive in _CUTS:
                 # XLA repeats these in each loop that uses them, so wait for the loss as well.
                 reads[table] += [node.typed(), outputs[0].value]
             elif not needed_by[node] & bits[table] and is_float(node.value):

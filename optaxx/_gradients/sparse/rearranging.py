@@ -15,6 +15,7 @@ from optaxx._tables.bags import Bags
 from optaxx._tables.indexed_slices import (
     IndexedSlices,
     bags_of,
+    by_depth,
     from_bags,
     ids_of,
     in_view,
@@ -69,11 +70,17 @@ def cut(x: IndexedSlices, corner: Corner, shape: Shape) -> IndexedSlices:
 
 def reshaped(x: IndexedSlices, shape: Shape) -> IndexedSlices:
     """Returns `x` in another shape, in which its rows must still be rows."""
+    x = by_table_and_row(x)
     old = view_of(x)
     new = View.along(shape, range(len(shape) - len(old.row_shape)))
     if old.axis or new is None or new.row_shape != old.row_shape:
         raise NotSparseError("it is reshaped before the lookup, in a way that changes its rows")
     return in_view(x, new)
+
+
+def by_table_and_row(x: IndexedSlices) -> IndexedSlices:
+    """Returns `stack[:, ids]` as those rows of each table. Other slices stay as they are."""
+    return by_depth(x, 2) if view_of(x).axis and x.ndim > 2 else x
 
 
 def transposed(x: IndexedSlices, permutation: Sequence[int]) -> IndexedSlices:

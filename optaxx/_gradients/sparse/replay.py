@@ -19,6 +19,7 @@ A scan over a stack of tables instead returns the gradient of one table in each 
 comes out as slices, whose ids are then moved on to their own table's place in the stack.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -49,9 +50,12 @@ def _replay(shapes: TableShapes, eqn: JaxprEqn, operands: list[Node]) -> list[No
         if interpreter.is_call(eqn):
             rule = functools.partial(_replay, shapes)
             return interpreter.inlined(eqn, operands, rule, lambda x: x.shape in shapes)
-        if name == "scan" and not _has_side_effects(eqn):
+        if name in ("scan", "shard_map") and _has_side_effects(eqn):
+            cause = NotSparseError(f"it is used in a {name} with side effects other than printing")
+            return [dataclasses.replace(x, added=cause) for x in interpreter.plainly(eqn, operands)]
+        if name == "scan":
             return _scan(eqn, operands, shapes)
-        if name == "shard_map" and not _has_side_effects(eqn):
+        if name == "shard_map":
             return _shard_map(eqn, operands, shapes)
         if name == "gather" and operands[0].shape in shapes:
             return [Node(lookups.look_up(eqn, *operands), eqn, operands)]
@@ -61,7 +65,8 @@ def _replay(shapes: TableShapes, eqn: JaxprEqn, operands: list[Node]) -> list[No
 
 
 def _has_side_effects(eqn: JaxprEqn) -> bool:
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+    harmless = "DebugEffect", "NamedAxisEffect", "OrderedDebugEffect"
+    return any(type(effect).__name__ not in harmless for effect in eqn.effects)
 
 
 _Added = dict[int, list[IndexedSlices]]  # By the place of a result.

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from optaxx._backends import meshes
-from optaxx._gradients.interpreter import KEEPS_VALUES, Node
+from optaxx._gradients.interpreter import KEEPS_VALUES, Node, NotSparseError
 from optaxx._gradients.sparse.lookups import Indexing, valid_start
+from optaxx._gradients.sparse.rearranging import by_table_and_row, replicated_bags
 from optaxx._tables.bags import Bags
-from optaxx._tables.indexed_slices import IndexedSlices, from_bags
+from optaxx._tables.indexed_slices import IndexedSlices, from_bags, view_of
 from optaxx._tables.views import View
 from optaxx._types import Shape
 
@@ -42,6 +43,37 @@ def slices_of(eqn: JaxprEqn, operands: Sequence[Node], shape: Shape) -> IndexedS
     batch_axes = [d for d in range(len(updates.shape)) if d not in indexing.window_axes]
     windows = updates.replicated().transpose(*batch_axes, *indexing.window_axes)
     return _windows(starts, windows.reshape(count, *indexing.window), shape)
+
+
+def rows_of_tables(eqn: JaxprEqn, numbers: Node, rows: IndexedSlices) -> IndexedSlices:
+    """Returns what a scatter of whole tables into a stack adds, given those tables as slices.
+
+    For `stack[[5, 2]]`, row 7 of the second of the two tables is row `(2, 7)` of the stack.
+    """
+    indexing = Indexing.of_scatter(eqn)
+    shape = indexing.shape
+    starts = indexing.starts(numbers.replicated())
+    tables = _view_for(list(starts), indexing.window, shape)
+    rows = by_table_and_row(rows)
+    row_shape = view_of(rows).row_shape
+
+    has_whole_tables = indexing.window == (1,) * tables.depth + tables.row_shape
+    are_in_order = all(axis >= len(numbers.shape) - 1 for axis in indexing.window_axes)
+    are_rows_of_them = 0 < len(row_shape) < len(tables.row_shape)
+    whole = View.along(shape, range(len(shape) - len(row_shape)))
+    if not (has_whole_tables and are_in_order and are_rows_of_them) or whole is None:
+        raise NotSparseError("its tables are not looked up by row")
+
+    zeros = jnp.zeros(numbers.shape[:-1], jnp.int32)
+    table_ids = tables.ids([starts.get(axis, zeros) for axis in tables.axes])
+    for axis in starts.keys() - {*tables.axes}:  # A window that sticks out is dropped.
+        table_ids = jnp.where(starts[axis] == 0, table_ids, tables.size)
+
+    size = whole.size // tables.size
+    bags = replicated_bags(rows)
+    table_ids = table_ids.ravel().at[bags.ids // size].get(mode="fill", fill_value=tables.size)
+    ids = jnp.where(table_ids < tables.size, table_ids * size + bags.ids % size, whole.size)
+    return from_bags(bags._replace(ids=ids), whole)
 
 
 def corner_of(operands: Sequence[Node], shape: Shape) -> list[jax.Array]:

@@ -118,8 +118,8 @@ def _slices(gradient: Node, name: str) -> IndexedSlices:
         return cotangents.as_slices(gradient)
     except NotSparseError as cause:
         raise ValueError(
-            f"The gradient of {name!r} cannot be sparse: {cause}. Use the leaf only for lookups, "
-            "or leave it out of the mask to get a dense gradient."
+            f"The gradient of {name!r} cannot be sparse: {cause}. For a dense gradient, leave the "
+            "leaf out of the mask."
         ) from None
 
 

@@ -17,7 +17,7 @@ from optaxx._backends import cpu, meshes, scheduling
 from optaxx._dtypes import has_half, is_half, shape_of, wide_dtype, widen
 from optaxx._precision.storage import int8
 from optaxx._precision.storage.rounding_noise import Seed, cut_to_bfloat16
-from optaxx._state import base, probing, search
+from optaxx._state import base, gathered, probing, search
 from optaxx._state.classes import Quantized
 from optaxx._state.placement import init_at_once
 from optaxx._state.skipped_step import Skip
@@ -136,7 +136,7 @@ class Int8(Format):
     def advance(self, slot: Slot, old: Stored, g: jax.Array, seed: Seed, skip: Skip) -> Stored:
         assert isinstance(old, Quantized)
         values = _real(slot.advance(decode(old), g), "int8")
-        largest = int8.largest(values if slot.grows else g, old.scales)
+        largest = int8.largest(values if slot.grows else gathered.again(g), old.scales)
         largest = norms.over_columns(largest, old.scales, jax.lax.pmax)
         scales = int8.power_above(largest) if slot.grows else slot.advance(old.scales, largest)
 

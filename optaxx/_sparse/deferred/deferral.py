@@ -18,10 +18,10 @@ from optaxx._sparse.deferred.backlog import Change, Moments
 from optaxx._state.checks import forgotten_calls, link_order
 from optaxx._state.classes import DeferredAdamState, DeferredState, LearningRateState
 from optaxx._state.classes.sparse import Settled
+from optaxx._state.gathered import dense
 from optaxx._state.hints import weight_rows
 from optaxx._state.skipped_step import Skip
 from optaxx._tables import map_rows
-from optaxx._tables.arithmetic import dense
 from optaxx._tables.indexed_slices import is_sparse, only_ids, view_of
 from optaxx._trees import stacked_tables
 from optaxx._trees.leaves import Leaves, addable, as_dict, by_path

@@ -25,6 +25,8 @@ _NATIVE_DTYPES = {"float32", "float16", "bfloat16", "int32", "int8", "uint8", "b
 # The operations whose result XLA has to keep in memory anyway.
 _STORING = {"case", "constant", "custom_call", "optimization_barrier", "scatter", "while"}
 
+library.register_if_safe()
+
 
 class Kernel(Generic[P, T]):
     """Is called as its twin is. Arrays go by position, and static options by keyword.
@@ -58,7 +60,7 @@ class Kernel(Generic[P, T]):
         self._primitive.def_impl(self._run)
         # A rule that JAX caches is not shown where its operands come from.
         mlir.register_lowering(self._primitive, self._lower, cacheable=False)
-        batching.primitive_batchers[self._primitive] = self._batch
+        batching.fancy_primitive_batchers[self._primitive] = self._batch_if_mapped
         ad.primitive_jvps[self._primitive] = self._jvp
         ad.primitive_transposes[self._primitive] = self._transpose
 
@@ -95,6 +97,14 @@ class Kernel(Generic[P, T]):
         if self._looks_up and arrays[0].shape[0] > arrays[1].size and not _is_stored(operands[0]):
             return False
         return library.why_unavailable() is None
+
+    def _batch_if_mapped(
+        self, _: object, arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: object
+    ) -> tuple[list[jax.Array], Sequence[int | None]]:
+        if any(axis is not None for axis in axes):
+            return self._batch(arrays, axes, **params)
+        results = self._primitive.bind(*arrays, **params)
+        return results, [None] * len(results)
 
     def _batch(
         self, arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: object

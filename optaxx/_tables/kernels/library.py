@@ -14,6 +14,11 @@ import numpy as np
 
 _NAMES = "group", "pool", "squares", "add", "dots", "take", "put"
 _REINSTALL = "Install optaxx again, with a C++ compiler."
+_REBUILD = (
+    "To build them for the jaxlib that you have, install setuptools, and then optaxx again with "
+    "pip's --no-build-isolation --force-reinstall --no-deps --no-cache-dir."
+)
+_NEWEST_TRIED = [0, 12]  # Up to this version, jaxlib accepts kernels built for an older one.
 
 
 def path() -> str | None:
@@ -38,17 +43,31 @@ def why_unavailable() -> str | None:
         return f"The native kernels were built from other sources. {_REINSTALL}"
     built_for = ctypes.c_char_p.in_dll(library, "optaxx_jaxlib_version").value or b""
     if _release(built_for.decode()) > _release(jaxlib.version.__version__):
-        return f"The native kernels need jaxlib {built_for.decode()} or later."
+        return f"The native kernels need jaxlib {built_for.decode()} or later. {_REBUILD}"
 
     # A kernel that XLA refuses while it starts would stop JAX itself. Later it only raises here.
-    jax.local_devices(backend="cpu")
+    if not _is_sure_to_accept():
+        jax.local_devices(backend="cpu")
     try:
         for name in _NAMES:
             handler = jax.ffi.pycapsule(library[f"optaxx_{name}"])
             jax.ffi.register_ffi_target(f"optaxx_{name}", handler, platform="cpu")
     except jax.errors.JaxRuntimeError as error:
-        return f"This version of JAX refuses the native kernels: {error}"
+        return f"This version of JAX refuses the native kernels: {error}. {_REBUILD}"
     return None
+
+
+def register_if_safe() -> None:
+    """Registers the kernels before any step is traced, as a serialized executable needs.
+
+    An import must not start JAX's back end, which `why_unavailable` does on a newer jaxlib.
+    """
+    if _is_sure_to_accept():
+        why_unavailable()
+
+
+def _is_sure_to_accept() -> bool:
+    return _release(jaxlib.version.__version__)[:2] <= _NEWEST_TRIED
 
 
 def call(

@@ -101,10 +101,12 @@ Future pool(ThreadPool threads, Array table, Ints ids, Floats weights, Ints ends
     if (!sums.fits() || out.rows != sums.runs.count || out.width != sums.source.width) {
       return refusal("The shapes given to pool do not fit.");
     }
-    return in_parallel(threads, out.rows, sums.bytes(), [=](int64_t first, int64_t last) {
+    return in_parallel(threads, out.rows, sums.bytes(), [=](int64_t first, int64_t last) INLINE {
       for (int64_t run = first; run < last; ++run) {
         float* row = out.row(run);
-        sums.compute(run, [=](int64_t column, const auto& sum) { sum.store(row + column); });
+        sums.compute(run, [=](int64_t column, const auto& sum) INLINE {
+          sum.store(row + column);
+        });
       }
     });
   });
@@ -120,7 +122,7 @@ Future squares(ThreadPool threads, Floats values, Ints ids, Floats weights, Ints
     return refusal("The shapes given to squares do not fit.");
   }
   float* out = result->typed_data();
-  return in_parallel(threads, count, sums.bytes(), [=](int64_t first, int64_t last) {
+  return in_parallel(threads, count, sums.bytes(), [=](int64_t first, int64_t last) INLINE {
     for (int64_t run = first; run < last; ++run) {
       float factor = factors[run];
       if (sums.runs.start(run) >= sums.runs.end(run)) {
@@ -128,7 +130,7 @@ Future squares(ThreadPool threads, Floats values, Ints ids, Floats weights, Ints
         continue;
       }
       Total total;
-      sums.compute(run, [&](int64_t, const auto& sum) {
+      sums.compute(run, [&](int64_t, const auto& sum) INLINE {
         auto entries = factor * sum.values;
         total.add(entries * entries);
       });
@@ -150,13 +152,13 @@ Future add(ThreadPool threads, Array old_table, Ints row_buffer, Floats values, 
         table.width != sums.source.width || table.data != old_table.untyped_data()) {
       return refusal("The shapes given to add do not fit, or it does not work in place.");
     }
-    return in_parallel(threads, rows.count, sums.bytes(), [=](int64_t first, int64_t last) {
+    return in_parallel(threads, rows.count, sums.bytes(), [=](int64_t first, int64_t last) INLINE {
       for (int64_t run = first; run < last; ++run) {
         table.prefetch(rows.upcoming(run));
         if (!table.has(rows[run])) continue;
         float factor = factors[run];
         auto* row = table.row(rows[run]);
-        sums.compute(run, [=](int64_t column, const auto& sum) {
+        sums.compute(run, [=](int64_t column, const auto& sum) INLINE {
           auto entries = sum.load(row + column);
           entries.values += factor * sum.values;
           entries.store(row + column);
@@ -167,7 +169,7 @@ Future add(ThreadPool threads, Array old_table, Ints row_buffer, Floats values, 
 }
 
 template <typename T>
-float dot(const T* a, const float* b, int64_t width) {
+INLINE inline float dot(const T* a, const float* b, int64_t width) {
   Total total;
   int64_t j = 0;
   for (; j + 8 <= width; j += 8) {
@@ -192,7 +194,7 @@ Future dots(ThreadPool threads, Array table_buffer, Ints id_buffer, Ints ends, F
     }
     float* out = result->typed_data();
     int64_t bytes = table.bytes_in(ids.count);
-    return in_parallel(threads, runs.count, bytes, [=](int64_t first, int64_t last) {
+    return in_parallel(threads, runs.count, bytes, [=](int64_t first, int64_t last) INLINE {
       for (int64_t run = first; run < last; ++run) {
         const float* other = values.row(run);
         for (int64_t place = runs.start(run); place < runs.end(run); ++place) {
@@ -205,7 +207,7 @@ Future dots(ThreadPool threads, Array table_buffer, Ints id_buffer, Ints ends, F
 }
 
 // Copies a row. A call of `memcpy` would take longer, but one of a fixed size is inlined.
-void copy_row(char* to, const char* from, int64_t bytes) {
+INLINE inline void copy_row(char* to, const char* from, int64_t bytes) {
   if (bytes == 4) {  // Much state has one number a row.
     std::memcpy(to, from, 4);
     return;
@@ -223,7 +225,8 @@ Future take(ThreadPool threads, Array table_buffer, Ints id_buffer, Result<Array
   if (out.rows != ids.count || out.width != table.width) {
     return refusal("The shapes given to take do not fit.");
   }
-  return in_parallel(threads, ids.count, out.bytes_in(ids.count), [=](int64_t first, int64_t last) {
+  int64_t bytes = out.bytes_in(ids.count);
+  return in_parallel(threads, ids.count, bytes, [=](int64_t first, int64_t last) INLINE {
     // Grouped ids have all their padding at the end, where it can be cleared at once.
     int64_t end = last;
     while (end > first && !table.has(ids[end - 1])) --end;
@@ -251,7 +254,7 @@ Future put(ThreadPool threads, Array old_table, Ints id_buffer, Array value_buff
     return refusal("The shapes given to put do not fit, or it does not work in place.");
   }
   int64_t bytes = table.bytes_in(ids.count);
-  return in_parallel(threads, ids.count, bytes, [=](int64_t first, int64_t last) {
+  return in_parallel(threads, ids.count, bytes, [=](int64_t first, int64_t last) INLINE {
     for (int64_t place = first; place < last; ++place) {
       table.prefetch(ids.upcoming(place));
       if (table.has(ids[place])) copy_row(table.row(ids[place]), values.row(place), table.width);

@@ -11,8 +11,8 @@
 
 namespace ffi = xla::ffi;
 
-// `flatten` compiles all that `work` calls into the function, here once for each kind of x86
-// processor. So one build runs on them all.
+// `work` is compiled once for each kind of x86 processor, so that one build runs on them all. It
+// must be `INLINE`, as must all that it calls, since an older Clang flattens only one level.
 #if defined(__x86_64__)
 template <typename Work>
 __attribute__((flatten, target("avx2,fma"))) void with_avx2(Work work, int64_t first, int64_t last) {
@@ -21,7 +21,7 @@ __attribute__((flatten, target("avx2,fma"))) void with_avx2(Work work, int64_t f
 #endif
 
 template <typename Work>
-__attribute__((flatten)) void vectorised(Work work, int64_t first, int64_t last) {
+void vectorised(Work work, int64_t first, int64_t last) {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return with_avx2(work, first, last);
