@@ -1,12 +1,16 @@
-"""Forms that keep XLA's GPU and TPU back ends from copying a table."""
+"""Forms that keep a GPU or a TPU from copying a table, and its replicas from drifting apart."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.core
 import jax.numpy as jnp
 from jax.lax import GatherDimensionNumbers, GatherScatterMode
 from jax.sharding import AbstractMesh
+
+from optaxx._backends import meshes
+from optaxx._types import T
 
 _NARROW = 64
 
@@ -59,3 +63,17 @@ def finished(rows: jax.Array) -> jax.Array:
     is written too, it then has to be copied first.
     """
     return jax.lax.platform_dependent(rows, cpu=lambda x: x, default=jax.lax.optimization_barrier)
+
+
+def alike_on_each(ordered: Callable[..., T], plain: Callable[..., T], *arrays: jax.Array) -> T:
+    """Calls `ordered` on a mesh of GPUs, and `plain` anywhere else.
+
+    A GPU's scatter adds the terms of a repeated id in any order, and so rounds differently on each
+    device. Nothing would bring the copies of a replicated table back together. So `ordered` must
+    add no two floats by a scatter.
+    """
+    mesh = meshes.mesh_of(*arrays)
+    is_static = not any(jax.export.is_symbolic_dim(x.size) for x in arrays)
+    if mesh.empty or mesh.size == 1 or not is_static:
+        return plain(*arrays)
+    return jax.lax.platform_dependent(*arrays, cuda=ordered, rocm=ordered, default=plain)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from optaxx._backends import meshes
+from optaxx._backends import accelerators, meshes
 from optaxx._backends.meshes import Axes
 from optaxx._dtypes import widen
 from optaxx._tables import bag_sums, gather_scatter, routing, stacks
@@ -43,9 +43,23 @@ def add(table: jax.Array, addend: Addend) -> jax.Array:
 
     if addend.sums is not None and meshes.mesh_of(table).empty:
         return bag_sums.add_sums(table, addend.sums, depth=depth)
-    if axis:
-        return bag_sums.add_plainly(table, addend.unstacked(), merged=addend.is_in_order, axis=axis)
-    return bag_sums.add(table, addend.unstacked(), merged=addend.is_in_order, depth=depth)
+
+    def add_bags(table: jax.Array, bags: Bags, *, merged: bool) -> jax.Array:
+        if axis:
+            return bag_sums.add_plainly(table, bags, merged=merged, axis=axis)
+        return bag_sums.add(table, bags, merged=merged, depth=depth)
+
+    bags = addend.unstacked()
+    if addend.is_in_order:
+        return add_bags(table, bags, merged=True)
+
+    def after_merging(table: jax.Array) -> jax.Array:
+        ids, slices = bags.merge_by_sorting(addend.view.size)
+        return add_bags(table, Bags(ids[:, None], slices), merged=True)
+
+    return accelerators.alike_on_each(
+        after_merging, lambda x: add_bags(x, bags, merged=False), table
+    )
 
 
 def _add_to_split_tables(stack: jax.Array, addend: Addend) -> jax.Array:

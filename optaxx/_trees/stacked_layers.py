@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from optaxx._backends import meshes
 from optaxx._dtypes import abs_square, shape_of, widen
-from optaxx._tables import gather_scatter
+from optaxx._tables import gather_scatter, unique_ids
 from optaxx._tables.arithmetic import in_order, map_values, scaled, scaled_by_row, squares_by_row
 from optaxx._tables.indexed_slices import IndexedSlices, Leaf, ids_of, is_sparse, view_of
 from optaxx._trees.leaves import Leaves
@@ -62,7 +62,7 @@ def sums_of_squares(x: Leaf) -> jax.Array:
     if is_sparse(x) and view_of(x).depth > 1:
         merged = in_order(x)
         squares = require_whole(meshes.replicate(squares_by_row(merged)))
-        return jax.ops.segment_sum(squares, _layer_of_each_row(merged), x.shape[0])
+        return unique_ids.sums_of_runs(squares, _layer_of_each_row(merged), x.shape[0])
     return require_whole(abs_square(_dense(x))).sum(tuple(range(1, x.ndim)))
 
 

@@ -52,7 +52,8 @@ def assert_in_place(program, table_bytes, loops=0):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", TABLE)
 def test_every_transformation_compiles(name, target):
-    tx, params = TABLE[name].make(0.1), h.tree(0, jnp.bfloat16)
+    tx = TABLE[name].make(0.1)
+    params = h.tree(0, jnp.float32 if TABLE[name].follows_the_rate else jnp.bfloat16)
     args = params, jax.eval_shape(tx.init, params), h.sparse_gradients(1)[0]
     program = targets.compile_step(target, h.stepper(tx), *args)
     assert counts.count(program).kernels

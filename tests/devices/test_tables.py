@@ -11,6 +11,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import optaxx as ox
+from optaxx._backends import accelerators
 from tests import helpers as h
 
 ROWS, WIDTH, BATCH = 4096, 6, 512
@@ -170,3 +171,40 @@ def test_a_step_on_a_mesh_holds_no_native_kernel(mesh):
     table = jax.device_put(jnp.ones((ROWS, WIDTH)), NamedSharding(mesh, P()))
     lowered = jax.jit(step).lower(table, ADAGRAD.init(table), jnp.ones((8, 2), int))
     assert "@optaxx_" not in lowered.as_text()
+
+
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("model"), jax.P(None, "model")], ids=str)
+@pytest.mark.parametrize(
+    "tx",
+    [ox.sgd(0.1), ox.sparse_momentum(0.1), ox.lazy(ox.adam()), ox.adagrad(0.1, row_wise=True)],
+    ids=["sgd", "momentum", "lazy", "adagrad"],
+)
+def test_on_gpus_no_scatter_sums_repeats_so_copies_cannot_drift_apart(tx, spec, mesh):
+    def scatters_that_sum(platform):
+        grad = ox.IndexedSlices(ids, rows, table.shape)
+        traced = jax.jit(h.stepper(tx)).trace(table, tx.init(table), grad)
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        scatters = re.findall(r'"stablehlo.scatter".*?stablehlo.return', text, re.DOTALL)
+        sums = [x for x in scatters if re.search(r"stablehlo.add .*f32", x)]
+        return [x for x in sums if "unique_indices = true" not in x]
+
+    with jax.set_mesh(mesh):
+        table = jax.device_put(jnp.ones((512, 8)), spec)
+        ids, rows = jax.device_put((jnp.arange(32) % 5, jnp.ones((32, 8))), jax.P("data"))
+        assert scatters_that_sum("cpu")
+        assert not scatters_that_sum("cuda")
+
+
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("model")], ids=str)
+@pytest.mark.parametrize("count", [4, 36])
+def test_the_sums_that_gpus_take_are_right(count, spec, mesh, monkeypatch):
+    monkeypatch.setattr(accelerators, "alike_on_each", lambda ordered, _, *x: ordered(*x))
+    rng = np.random.default_rng(0)
+    ids, rows = rng.zipf(1.5, count) % 9 - 1, rng.normal(size=(count, 8)).astype(np.float32)
+    expected = np.ones((16, 8))
+    np.add.at(expected, ids[ids >= 0], rows[ids >= 0])
+    with jax.set_mesh(mesh):
+        table = jax.device_put(jnp.ones((16, 8)), spec)
+        batch = jax.device_put((ids, rows), jax.P("data"))
+        added = jax.jit(lambda table, batch: table + ox.IndexedSlices(*batch, table.shape))
+        h.assert_close(added(table, batch), expected)
