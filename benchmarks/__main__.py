@@ -9,13 +9,14 @@ from importlib.metadata import version
 
 import jax
 
-from benchmarks import chart, compiling, pages, pytorch, records, report, runs
+from benchmarks import chart, compiling, paddle_ops, pages, pytorch, records, report, runs
 from optaxx._tables.kernels import kernel, library
 
 
 def machine() -> str:
     packages = ["jax", "optax"] + ["torch"] * pytorch.AVAILABLE
     packages += ["fbgemm-gpu-cpu"] * pytorch.HAS_FBGEMM
+    packages += ["paddlepaddle"] * paddle_ops.AVAILABLE
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     cores = len(os.sched_getaffinity(0))
     return f"{records.processor()}: {cores} cores, Python {platform.python_version()}, {versions}."

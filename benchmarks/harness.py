@@ -84,6 +84,13 @@ def check(case: Case) -> None:
             raise ValueError(f"{name} does other work than {OURS}: steps differ by {error:.1%}.")
 
 
+def warm_up(case: Case) -> None:
+    """Takes the steps of `check`, and compares nothing."""
+    for contender in case.contenders.values():
+        for _ in range(_CHECKED_STEPS):
+            contender.step()
+
+
 def _move(contender: Contender) -> np.ndarray:
     def sample() -> np.ndarray:
         leaves = [np.asarray(x) for x in contender.weights()]

@@ -57,6 +57,35 @@ def adamw(params: Any, grads: Any, *, clip: bool, scaler: bool = False) -> Conte
     return contender(step, weights)
 
 
+def adamax(params: Any, grads: Any, rate: float) -> Contender:
+    """It has no fused form. By default PyTorch picks the faster of the other two for the device."""
+    weights = [tensor(p).requires_grad_() for p in params]
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = tensor(grad)
+    return contender(torch.optim.Adamax(weights, rate).step, weights)
+
+
+def momentum(
+    table: Any, batches: Sequence[tuple[Any, Any]], rate: float, *, nesterov: bool, l2_decay: float
+) -> Contender:
+    """Fused SGD, on a dense gradient that is kept at zero between steps.
+
+    Given sparse gradients, its velocity would be a sparse tensor that grows on every step.
+    """
+    weight = tensor(table).requires_grad_()
+    weight.grad = torch.zeros_like(weight)
+    sgd = torch.optim.SGD([weight], rate, 0.9, weight_decay=l2_decay, nesterov=nesterov, fused=True)
+    upcoming = stream([(tensor(ids), tensor(rows)) for ids, rows in batches])
+
+    def step() -> None:
+        ids, rows = next(upcoming)
+        weight.grad.index_add_(0, ids, rows)
+        sgd.step()
+        weight.grad.index_fill_(0, ids, 0)
+
+    return contender(step, [weight])
+
+
 def sparse_adam(table: Any, batches: Sequence[tuple[Any, Any]]) -> Contender:
     """`SparseAdam` on uncoalesced gradients, as an embedding's backward pass gives them."""
     weight = tensor(table).requires_grad_()

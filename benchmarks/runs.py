@@ -13,11 +13,27 @@ from typing import Any
 import jax
 import psutil
 
-from benchmarks import compiling, dense, harness, recommender, sparse, stacks, tables, transformer
+from benchmarks import (
+    compiling,
+    core,
+    dense,
+    harness,
+    recommender,
+    sparse,
+    stacks,
+    tables,
+    transformer,
+)
 from benchmarks.harness import OURS
 
 STEPS = (
-    dense.CASES | sparse.CASES | recommender.CASES | tables.CASES | stacks.CASES | transformer.CASES
+    core.CASES
+    | dense.CASES
+    | sparse.CASES
+    | recommender.CASES
+    | tables.CASES
+    | stacks.CASES
+    | transformer.CASES
 )
 _KEEP = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 ALLOCATORS = {"kept": _KEEP, "default": {}}
@@ -27,7 +43,13 @@ _BUSY = 0.15  # Cores that other work may take before a run counts as disturbed.
 
 def time_step(name: str, runs: int, cache: str) -> dict[str, Any]:
     """By allocator and contender, the median seconds of each run."""
-    found = {x: [run_under(x, name, cache) for _ in range(runs)] for x in ALLOCATORS}
+    found = {allocator: [] for allocator in ALLOCATORS}
+    for allocator, some in found.items():
+        for _ in range(runs):
+            is_first = not any(found.values())
+            some.append(
+                _launcher(allocator).submit(_quietly, _one_run, name, cache, is_first).result()
+            )
     first = found["kept"][0]
     return {
         "seconds": {
@@ -44,10 +66,6 @@ def time_compiling(name: str) -> dict[str, Any]:
     return {who: _quietly(_one_compilation, name, who) for who in compiling.CASES[name]}
 
 
-def run_under(allocator: str, name: str, cache: str) -> dict[str, Any]:
-    return _launcher(allocator).submit(_quietly, _one_run, name, cache).result()
-
-
 @functools.cache
 def _launcher(allocator: str) -> ProcessPoolExecutor:
     """A process whose children have these settings. Glibc must read them before threads start."""
@@ -60,7 +78,7 @@ def _set_environment(settings: dict[str, str]) -> None:
     os.environ.update(settings)
 
 
-def _quietly(fn: Callable[..., dict[str, Any]], *args: str) -> dict[str, Any]:
+def _quietly(fn: Callable[..., dict[str, Any]], *args: str | bool) -> dict[str, Any]:
     """Calls `fn` in a new process, and again if that was disturbed."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["optaxx", "torch"])
@@ -72,10 +90,13 @@ def _quietly(fn: Callable[..., dict[str, Any]], *args: str) -> dict[str, Any]:
     return result
 
 
-def _one_run(name: str, cache: str) -> dict[str, Any]:
+def _one_run(name: str, cache: str, is_first: bool) -> dict[str, Any]:
     jax.config.update("jax_compilation_cache_dir", cache)
     case = STEPS[name]()
-    harness.check(case)
+    if is_first:
+        harness.check(case)
+    else:
+        harness.warm_up(case)
     disturbed = watch()
     rounds = harness.measure(case.contenders, _ROUNDS)
     return {
