@@ -4,8 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_COLOURS = {"optax": "C0", "PyTorch": "C1"}
-_THICKNESS = 0.36
+_COLOURS = {"optax": "C0", "PyTorch": "C1", "Paddle": "C2"}
+_THICKNESS = 0.27
 
 
 def save(path: Path, ratios: dict[str, dict[str, float]]) -> None:

@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import compiling, dense, pages, recommender, sparse, stacks, tables, transformer
+from benchmarks import (
+    compiling,
+    core,
+    dense,
+    pages,
+    recommender,
+    sparse,
+    stacks,
+    tables,
+    transformer,
+)
 from benchmarks.harness import OURS
 from benchmarks.records import Results
 
@@ -13,14 +23,19 @@ PAGES = "README.md", "docs/performance.md"
 ByProcessor = dict[str, Results]
 
 HEADLINES = {
-    "Lazy Adam on 4,096 rows of a table of a million": "Lazy Adam, Zipf ids",
+    "Adamax, on 30M weights": "Adamax",
+    "Sparse momentum, on 4,096 rows of a table of a million": "Sparse momentum",
+    "The same with Nesterov and L2 decay": "Sparse momentum, Nesterov and L2",
+    "The core chain above, on those weights and that table": "The README's chain",
+    "Lazy Adam on that table": "Lazy Adam, Zipf ids",
     "AdamW on that table, with the idle rows' steps put off": "Deferred AdamW, with catch_up",
     "AdamW with a loss scale and a clip, on 30M weights": "Float16 step",
+    "The same on odd shapes": "Float16 step, odd shapes",
     "LAMB": "LAMB",
     "Plain AdamW": "AdamW",
     "AdamW with 3 bytes of state in place of 8": "24-bit weights, int8 state",
 }
-_PEERS = "optax", "PyTorch"
+_PEERS = "optax", "PyTorch", "Paddle"
 
 
 def ratios(result: dict[str, Any]) -> dict[str, list[float]]:
@@ -48,6 +63,7 @@ def blocks(recorded: ByProcessor) -> dict[str, str]:
     return {
         "machine": "\n".join(f"- {machine}" for machine in dict.fromkeys(machines)),
         "headlines": _headlines(recorded),
+        "core": steps(recorded, core.CASES),
         "dense": steps(recorded, dense.CASES),
         "sparse": steps(recorded, sparse.CASES | recommender.CASES),
         "tables": steps(recorded, tables.CASES),
@@ -109,7 +125,7 @@ def _headlines(recorded: ByProcessor) -> str:
         flag = max(_flag(result) for _, result in _measured(recorded, HEADLINES[title]))
         cells = [_times(lowest[peer]) if peer in lowest else "" for peer in _PEERS]
         rows.append([title + flag, *cells])
-    return pages.table(("Step", "Than optax", "Than PyTorch"), rows)
+    return pages.table(("Step", *(f"Than {peer}" for peer in _PEERS)), rows)
 
 
 def _measured(recorded: ByProcessor, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
