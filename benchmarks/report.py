@@ -31,6 +31,7 @@ HEADLINES = {
     "AdamW on that table, with the idle rows' steps put off": "Deferred AdamW, with catch_up",
     "AdamW with a loss scale and a clip, on 30M weights": "Float16 step",
     "The same on odd shapes": "Float16 step, odd shapes",
+    "The same on convolutions": "Float16 step, convolutions",
     "LAMB": "LAMB",
     "Plain AdamW": "AdamW",
     "AdamW with 3 bytes of state in place of 8": "24-bit weights, int8 state",
