@@ -13,6 +13,7 @@ format is narrow, and unchanged if the step is skipped. It then calls the formul
 stored. A sparse gradient is taken as its dense form, unless the rule has a step of its own for one.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -194,36 +195,34 @@ def on_every_entry(step: LeafStep, g: Leaf, old: list[Stored]) -> tuple[jax.Arra
     g = map_values(widen, g)
     if is_sparse(g) and main_array(old[0]).ndim < g.ndim:
         g = g.to_dense()
-    table = formats.decode(old[0]) if is_sparse(g) else g
-    gradient = gathered.dense(g, table)
+    gradient = gathered.dense(g, formats.decode(old[0])) if is_sparse(g) else g
+
+    def advance(k: int, stored: Stored) -> Stored:
+        return step.advance(k, stored, gathered.again(gradient))
 
     new = []
     for k, (slot, stored) in enumerate(zip(step.slots, old, strict=True)):
         is_exact = formats.of(main_array(stored).dtype).exact
-        if is_sparse(g) and slot.linear and is_exact:
-            new.append(_advance_linearly(slot, formats.decode(stored), g, step.skip))
+        if not (is_sparse(g) and slot.linear and is_exact):
+            new.append(advance(k, stored))
+            continue
+        values = formats.decode(stored)
+        add_rows = functools.partial(_add_rows, slot, g, step.skip)
+        if gathered.is_repeatable(gradient):  # Off a CPU, the gather moves fewer bytes.
+            new.append(cpu.on_one_cpu(add_rows, functools.partial(advance, k), values))
         else:
-            new.append(step.advance(k, stored, gathered.again(gradient)))
+            new.append(add_rows(values))
     addend = gradient if gathered.is_repeatable(gradient) else g
     return step.direction(gradient, old, new, addend), new
 
 
-def _advance_linearly(slot: Slot, old: jax.Array, g: IndexedSlices, skip: Skip) -> jax.Array:
-    """Adds rows to a slot in place. Off a CPU, a gather moves fewer bytes."""
-
-    def by_rows(old: jax.Array) -> jax.Array:
-        zero = jnp.zeros((), old.dtype)
-        added = map_values(lambda x: slot.advance(zero, x), g)
-        if skip.flag is not None:  # Skipping ahead of the scatter lets it work in place.
-            added = zeroed_if(skip.flag, added)
-        return added + skip.keep(slot.advance(old, zero), old)
-
-    def by_gather(old: jax.Array) -> jax.Array:
-        return skip.keep(slot.advance(old, gathered.dense(g, old)).astype(old.dtype), old)
-
-    if gathered.is_gathered(g, old):
-        return cpu.on_one_cpu(by_rows, by_gather, old)
-    return by_rows(old)
+def _add_rows(slot: Slot, g: IndexedSlices, skip: Skip, old: jax.Array) -> Stored:
+    """Advances a linear slot in place."""
+    zero = jnp.zeros((), old.dtype)
+    added = map_values(lambda x: slot.advance(zero, x), g)
+    if skip.flag is not None:  # Skipping ahead of the scatter lets it work in place.
+        added = zeroed_if(skip.flag, added)
+    return added + skip.keep(slot.advance(old, zero), old)
 
 
 def _as_declared(slots: Mapping[str, Slot], state_type: type) -> dict[str, Slot]:

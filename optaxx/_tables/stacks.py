@@ -60,10 +60,11 @@ def regrouped(bags: Bags, view: View, depth: int) -> Bags:
         ids = jnp.where(is_row, ids[:, None] * len(parts) + parts[None], new.size)
         return _one_by_one(ids, slices, new)
 
-    # Each old row goes to its place in a block of zeros. Ids share their blocks if they are many,
-    # so that the result is never larger than the stack.
     if not meshes.mesh_of(ids, slices).empty:  # See `accelerators.alike_on_each`.
         ids, slices = unique_ids.summed(ids, slices, view.size)
+
+    # Each old row goes to its place in a block of zeros. Ids share their blocks if they are many,
+    # so that the result is never larger than the stack.
     part_count = view.size // new.size
     blocks = jnp.where(ids < view.size, ids // part_count, new.size)
     places = jnp.arange(ids.size, dtype=jnp.int32)

@@ -131,11 +131,10 @@ def _has_lookup(node: Node) -> bool:
         if x.primitive in WRITES_ROWS or isinstance(x.added, list):
             return True
         seen.add(x)
+        is_made_of_parts = x.primitive in ("concatenate", "pad", "stack")
         for operand in x.operands:
             is_as_large = math.prod(operand.shape) == math.prod(x.shape)
-            if (
-                is_as_large or x.primitive in ("concatenate", "pad", "stack")
-            ) and operand not in seen:
+            if (is_as_large or is_made_of_parts) and operand not in seen:
                 todo.append(operand)
     return False
 

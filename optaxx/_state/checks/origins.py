@@ -3,8 +3,8 @@
 There are two ways to know. A function of ours may have left a note on the very array that it
 returned. And under `jit`, a traced array leads back to the inputs that it was computed from.
 
-Either may come up empty, as when the array has crossed into another `jit`. So only checks may ask,
-and a check that cannot tell lets the program run. Nothing here adds to the compiled step.
+Either may come up empty, as when the array has crossed into another `jit`. So no result may
+depend on them, and a check that cannot tell lets the program run.
 """
 
 import weakref
