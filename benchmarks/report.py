@@ -78,7 +78,6 @@ def steps(recorded: ByProcessor, names: Iterable[str]) -> str:
     """Returns a table with a row for each step and processor."""
     rows = []
     for name in names:
-        title = name
         for processor, result in _measured(recorded, name):
             peers = []
             for peer, both in ratios(result).items():
@@ -86,16 +85,15 @@ def steps(recorded: ByProcessor, names: Iterable[str]) -> str:
                 peers.append(f"{peer} {' to '.join(ends)}")
             milliseconds = _milliseconds(result["seconds"]["kept"][OURS])
             scratch = f"{result['scratch']:.0%}"
-            rows.append([title, processor + _flag(result), milliseconds, scratch, "; ".join(peers)])
-            title = ""
-    return pages.table(("Step", "Processor", "ms", "Scratch", "Times faster than"), rows, (0, 1, 4))
+            title = _title(name, processor, recorded) + _flag(result)
+            rows.append([title, milliseconds, scratch, "; ".join(peers)])
+    return pages.table(("Step", "ms", "Scratch", "Times faster than"), rows, (0, 3))
 
 
 def compilations(recorded: ByProcessor, names: Iterable[str]) -> str:
     """Returns a table with a row for each compilation and processor."""
     rows = []
     for name in names:
-        title = name
         for processor, result in _measured(recorded, name):
             ours = result[OURS]
             ratio = ""
@@ -104,11 +102,9 @@ def compilations(recorded: ByProcessor, names: Iterable[str]) -> str:
                 ratio = _times(stock["seconds"] / ours["seconds"]) + _flag(stock)
             seconds = f"{ours['seconds']:.1f}"
             gigabytes = f"{ours['bytes'] / 1e9:.1f}"
-            rows.append([title, processor + _flag(ours), seconds, gigabytes, ratio])
-            title = ""
-    return pages.table(
-        ("Step", "Processor", "Seconds", "Peak GB", "Times faster than optax"), rows, words=(0, 1)
-    )
+            title = _title(name, processor, recorded) + _flag(ours)
+            rows.append([title, seconds, gigabytes, ratio])
+    return pages.table(("Step", "Seconds", "Peak GB", "Times faster than optax"), rows)
 
 
 def headline_ratios(recorded: ByProcessor) -> dict[str, dict[str, float]]:
@@ -134,6 +130,10 @@ def _measured(recorded: ByProcessor, name: str) -> Iterator[tuple[str, dict[str,
     for processor, results in recorded.items():
         if name in results:
             yield processor, results[name]
+
+
+def _title(name: str, processor: str, recorded: ByProcessor) -> str:
+    return name if len(recorded) == 1 else f"{name} ({processor})"
 
 
 def _milliseconds(seconds: list[float]) -> str:

@@ -38,7 +38,7 @@ def test_a_row_gives_the_median_ratio_its_losses_and_any_disturbance():
     default = {"optaxx": [0.002] * 3, "peer": [0.001] * 3}
     result = {"seconds": {"kept": kept, "default": default}, "scratch": 0.01, "disturbed": True}
     assert report.steps({"Chip": {"Step": result}}, ["Step"]).splitlines()[-1] == (
-        "| Step | Chip (DISTURBED) | 2.00 ±50% | 1% | peer **0.50x** to 2.0x |"
+        "| Step (DISTURBED) | 2.00 ±50% | 1% | peer **0.50x** to 2.0x |"
     )
 
 
