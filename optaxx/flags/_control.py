@@ -40,6 +40,7 @@ _FLAGS = {
         whole(),
         5,
         "shrink the rate after more validations than this with no better loss; 0 for never",
+        off=0,
     ),
     "lr-shrink": Flag(real(above=0, at_most=1), 0.1, "the factor by which the rate shrinks"),
     "pruning-percentile": Flag(_percentile, 0, "the percentage of weights to prune"),
@@ -121,7 +122,7 @@ def control_from_args(args: Args) -> Control:
         The stopping rules, the plateau and the other pieces, as a `Control`.
 
     Raises:
-        ValueError: For a bad value, or if there are fewer devices than asked for.
+        ValueError: For a bad value, a key that is not a flag, or more devices than there are.
 
     Examples:
         >>> control = control_from_args({"pruning-percentile": 50, "stop-time-hr": 2})

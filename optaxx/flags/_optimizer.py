@@ -8,7 +8,7 @@ import inspect
 import optax
 
 from optaxx._trees import masks
-from optaxx.flags import _config, _parsing
+from optaxx.flags import _parsing
 from optaxx.flags._parsing import Args, Flag, boolean, one_of, real, whole
 from optaxx.recipes import _deberta, _deberta_schedules
 
@@ -46,7 +46,11 @@ _READERS = {
     "no_decay": (_pattern, "a pattern for the paths that do not decay, if not biases and norms"),
 }
 _DEFAULTS = inspect.signature(_deberta.deberta).parameters
-_FLAGS = {k: Flag(read, _DEFAULTS[k].default, text) for k, (read, text) in _READERS.items()}
+_OFF = {"weight_decay": 0, "max_grad_norm": 0, "warmup_proportion": 0}
+_FLAGS = {
+    name: Flag(read, _DEFAULTS[name].default, text, _OFF.get(name))
+    for name, (read, text) in _READERS.items()
+}
 
 
 def add_optimizer_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,13 +76,10 @@ def optimizer_from_args(
 ) -> optax.GradientTransformationExtraArgs:
     """Builds `recipes.deberta` from parsed arguments or a config.
 
-    A config may have the settings at its top, or in a section named `optimizer`. A key that looks
-    meant for the optimizer but is no flag, such as `lr`, gives a warning that names the flag.
-
     Args:
-        args: A namespace, or a mapping whose values may be strings. Missing and `None`
-            values take their defaults. They may be in a section named `optimizer`. Other keys
-            are ignored, with a warning for each that seems to be meant for the optimizer.
+        args: A namespace from a parser that has these flags, or a mapping that has nothing else.
+            Values may be strings. A flag that is missing or `None` takes its default, but `None`
+            raises where it could also mean off, as for `max_grad_norm`.
         total_steps: The updates in the run.
         accumulation_steps: Average this many calls' gradients into one update.
 
@@ -86,11 +87,11 @@ def optimizer_from_args(
         A gradient transformation.
 
     Raises:
-        ValueError: For a bad value, naming its key.
-        TypeError: If `args` is neither, as when an empty file was loaded as `None`.
+        ValueError: For a bad value, or a key that is not a flag.
+        TypeError: If `args` has none of the flags, as when an empty file was loaded as `None`.
 
     Examples:
         >>> tx = optimizer_from_args({"learning_rate": "5e-5", "fp16": "yes"}, 1000)
     """
-    settings = _parsing.read(_config.vetted(args, _FLAGS.keys()), _FLAGS)
+    settings = _parsing.read(args, _FLAGS)
     return _deberta.deberta(total_steps, accumulation_steps=accumulation_steps, **vars(settings))

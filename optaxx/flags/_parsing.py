@@ -2,11 +2,10 @@
 
 import argparse
 import difflib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Unpack
 
 from optaxx._arguments import Bounds, check_choice, check_integer, check_number
-from optaxx._warnings import warn
 
 Args = argparse.Namespace | Mapping[str, object]
 
@@ -15,6 +14,7 @@ class Flag(NamedTuple):
     convert: Callable[[object], object]  # Raises ValueError or TypeError.
     default: object
     help: str
+    off: int | None = None  # The value that turns it off, if it is on by default.
 
 
 def boolean(value: object) -> bool:
@@ -55,46 +55,55 @@ def add(parser: argparse.ArgumentParser, title: str, flags: dict[str, Flag]) -> 
         )
 
 
-def items(args: Args) -> list[tuple[str, object]]:
-    """Returns the keys and values of a namespace or a mapping."""
-    if isinstance(args, Mapping):
-        return list(args.items())
-    if not hasattr(args, "__dict__"):
-        empty = " Is the config file empty?" if args is None else ""
-        raise TypeError(f"args must be a namespace or a mapping, got {args!r}.{empty}")
-    return list(vars(args).items())
+def read(args: Args, flags: dict[str, Flag]) -> argparse.Namespace:
+    """Returns every flag's value, under its name with underscores."""
+    flags = {name.replace("-", "_"): flag for name, flag in flags.items()}
+    given = _given(args, flags.keys())
+    values = {}
+    for name, flag in flags.items():
+        value = given.get(name)
+        if value is None and name in given and flag.off is not None:
+            raise ValueError(
+                f"{name} is null, which could mean off or the default. Write {flag.off} for off, "
+                f"or leave it out for {flag.default}."
+            )
+        try:
+            values[name] = flag.default if value is None else flag.convert(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name}: {error}") from None
+    return argparse.Namespace(**values)
 
 
-def by_name(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
-    """Returns the values, under keys in lower case and with underscores."""
+def _given(args: Args, names: Collection[str]) -> dict[str, object]:
+    """Returns the values that `args` has, or raises if one of them would be ignored."""
+    if not isinstance(args, Mapping):
+        ours = {name: getattr(args, name) for name in names if hasattr(args, name)}
+        if len(ours) == len(names):
+            return ours  # Our flags are in its parser, so the others are the program's own.
+        if not ours:
+            advice = "Is the config file empty?" if args is None else "Pass the part that has them."
+            raise TypeError(f"args has none of the flags {', '.join(names)}. {advice}")
+        args = getattr(args, "__dict__", {}) | ours
+
     given: dict[str, object] = {}
-    for key, value in pairs:
+    for key, value in args.items():
         name = str(key).strip().lstrip("-").replace("-", "_").lower()
+        if name not in names:
+            raise ValueError(
+                f"{key!r} is not a flag. The nearest is {_nearest(name, names)!r}. If the config "
+                f"has other settings too, pass only the section that has these: {', '.join(names)}."
+            )
         if given.setdefault(name, value) is not value and given[name] != value:
             raise ValueError(f"{name} is given twice: as {given[name]!r} and {value!r}.")
     return given
 
 
-def read(args: Args, flags: dict[str, Flag]) -> argparse.Namespace:
-    """Returns every flag's value, under its name with underscores. Other keys are the caller's."""
-    given = by_name(items(args))
-    values = {}
-    for name, flag in flags.items():
-        name = name.replace("-", "_")
-        try:
-            values[name] = flag.default if given.get(name) is None else flag.convert(given[name])
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name}: {error}") from None
-    if isinstance(args, Mapping):  # No parser has vetted its keys.
-        for key in sorted(given.keys() - values.keys()):
-            for name in misspelt(key, values.keys() - given.keys()):
-                warn(f"Ignoring {key!r}. Did you mean {name!r}?")
-    return argparse.Namespace(**values)
-
-
-def misspelt(key: str, names: Iterable[str]) -> list[str]:
-    """Returns the name that a key is probably meant to be, if there is one."""
-    return difflib.get_close_matches(key, names, 1, 0.85)
+def _nearest(key: str, names: Collection[str]) -> str:
+    """Returns the name that has the key as its initials, or else the one that is most like it."""
+    for name in names:
+        if key == "".join(word[0] for word in name.split("_")):
+            return name
+    return difflib.get_close_matches(key, names, 1, cutoff=0)[0]
 
 
 def _float(value: object) -> object:

@@ -10,7 +10,6 @@ from optaxx._state.base import check_state
 from optaxx._trees import paths
 from optaxx._trees.masks import Mask
 from optaxx._types import T, Tree
-from optaxx._warnings import warn
 from optaxx.interop import _export, _import, _migrations, _native, _refitting
 from optaxx.interop._conventions import CONVENTIONS
 from optaxx.interop._layouts import Convert
@@ -25,6 +24,7 @@ def export_state(
     params: Tree,
     convention: str,
     *,
+    strict: bool = True,
     like: Saved | None = None,
     learning_rate: Rates | None = None,
     names: Names = None,
@@ -38,7 +38,7 @@ def export_state(
     """The state as named arrays, to save or to hand to another framework.
 
     `"optaxx"` is the whole state, versioned, and takes none of the keywords. The other conventions
-    hold the moments and the step. A warning names any state that they cannot hold.
+    hold the moments and the step, and with PyTorch's scaler, the loss scale.
 
     They hold momentum, Adam, AdamW, LAMB and Adamax. PyTorch and Paddle also take RAdam and
     Adagrad, and only PyTorch takes row-wise Adagrad and Muon. Narrow state is exported as float32.
@@ -48,15 +48,18 @@ def export_state(
         opt_state: The state of the whole optimizer, ours or stock optax's.
         params: The parameters.
         convention: `"optaxx"`, `"torch"`, `"paddle"` or `"popart"`.
+        strict: If false, what the other side cannot hold is dropped, and one warning lists it.
         like: A template: their optimizer's `state_dict()`. For PyTorch it may also be a list of
             those, or a mapping with the keys `optimizer`, `scheduler` and `scaler`. The result
             takes its form and keeps its settings. PyTorch's `load_state_dict` needs this. The
             list may hold what FBGEMM's `get_optimizer_state()` gives.
         learning_rate: Your rate or schedule, or a list with one for each of their groups. It sets
-            the template's rate and scheduler for the next step.
+            the template's rate and scheduler for the next step. That scheduler must tick once a
+            step. This is checked, unless the template has taken no step.
         names: A mapping or a function from their parameter names to our paths. For a PyTorch
             optimizer that has no names, a list of names in the order of its parameters.
-        transpose: A mask of the matrices that they store the other way round.
+        transpose: A mask of the matrices that they store the other way round, or `False` for none.
+            If a matrix is square, this or `layout` is required.
         layout: In place of those two, a function from a dictionary of their arrays to a tree like
             `params`. It may only move entries, as by reshaping, splitting or stacking. The same
             function serves both directions.
@@ -70,7 +73,8 @@ def export_state(
         A dictionary of NumPy arrays, or with `like`, something of its form.
 
     Raises:
-        ValueError: If the other side has no such rule, or the names or shapes do not fit.
+        ValueError: If the other side has no such rule, or the names or shapes do not fit. Also if
+            state would be lost, or the template has other settings or a rate that is out of date.
 
     Examples:
         >>> w = {"w": jnp.ones(2)}
@@ -79,11 +83,11 @@ def export_state(
     """
     check_state(opt_state)
     options = Options(names, transpose, layout, weights, rule, betas, momentum)
-    report = Report()
+    report = Report(strict=check_boolean("strict", strict))
     if _is_native(convention, like=like, learning_rate=learning_rate, **vars(options)):
         return _native.export(opt_state)
     out = _export.export(opt_state, params, convention, options, like, learning_rate, report)
-    _warn(report)
+    report.close()
     return out
 
 
@@ -107,21 +111,22 @@ def import_state(
 
     From another framework it sets the moments and every step count, those of schedules too, and
     the loss scale if a scaler comes with them. The rest, such as master weights, stays as it is.
+    PyTorch's scheduler must agree with its optimizer's step, but for the steps that the scaler may
+    have skipped.
 
     Names, shapes and types are checked, but not values. A value of another dtype is kept if it
     converts exactly. With `strict=False`:
 
     - An array that changed along one axis keeps its first entries. If it changed along two, it
       starts afresh, and so do the arrays that belong with it.
-    - Under Adam, a new weight starts from a typical second moment: the largest mean among the saved
-      arrays. Its first steps are small if its gradients are smaller than that, and up to 6.5 times
-      the rate if they are far larger.
+    - Under Adam, a new weight starts from a typical second moment.
     - The steps that a deferred optimizer owes go along when a table is resized, or its group is
-      split. A warning names the tables for which they cannot.
+      split. Where they cannot, it raises, and says to call `catch_up` first.
 
     TorchRec calls every rule's first slot `momentum1`. That is read as Adam's mean if a second
     moment is beside it, as a momentum if it has a negative entry, and otherwise as Adagrad's sum.
-    Tensors must be whole, and not complex. PopART's velocity must be in its `Separate` layout.
+    A `ShardedTensor` must have all its shards in this process, and a `DTensor` is gathered from
+    all. Complex moments are refused. PopART's velocity must be in its `Separate` layout.
     Paddle's `LR_Scheduler` entry and `multi_precision` state are not read.
 
     Args:
@@ -129,8 +134,8 @@ def import_state(
         opt_state: A state to fill, such as `tx.init(params)`.
         params: The parameters that go with `opt_state`.
         convention: `"optaxx"`, `"torch"`, `"paddle"` or `"popart"`.
-        strict: If false, the model and the optimizer may have changed. What fits is kept, and a
-            warning lists what was dropped, cast, resized or started afresh.
+        strict: If false, the model and the optimizer may have changed. What fits is kept, and
+            one warning lists what was dropped, cast, resized or started afresh.
         step: The steps taken. Needed where `saved` has no count (SGD), where its counts
             disagree, and where Paddle's powers have underflowed.
         names: As in `export_state`.
@@ -146,7 +151,8 @@ def import_state(
 
     Raises:
         ValueError: Listing every missing, surplus or misshapen entry; for an unknown format
-            version; or if the step cannot be told.
+            version; if the step cannot be told; or if a setting would change what the moments
+            mean. With `strict=False`, if nothing fits or the export is damaged.
 
     Examples:
         >>> w = {"kernel": jnp.ones(2)}
@@ -159,18 +165,15 @@ def import_state(
     if not isinstance(saved, Mapping | list | tuple if convention == "torch" else Mapping):
         raise TypeError(f"saved must be a mapping, got {type(saved).__name__}.")
     options = Options(names, transpose, layout, weights, rule, betas, momentum)
-    report = Report()
-    strict = check_boolean("strict", strict)
+    report = Report(strict=check_boolean("strict", strict))
     if _is_native(convention, step=step, **vars(options)):
         arrays = _native.read(cast(Mapping[str, object], saved))
         arrays = _migrations.migrated(arrays, _native.places(opt_state))
         arrays = arrays if strict else _refitting.refit(arrays, opt_state, params, report)
         state = _native.restore(arrays, opt_state)
     else:
-        state = _import.restore(
-            saved, opt_state, params, convention, options, step, report, strict=strict
-        )
-    _warn(report)
+        state = _import.restore(saved, opt_state, params, convention, options, step, report)
+    report.close()
     return state
 
 
@@ -181,8 +184,3 @@ def _is_native(convention: str, **options: object) -> bool:
     if given:
         raise ValueError(f'The "optaxx" convention takes no {paths.preview(given)}.')
     return True
-
-
-def _warn(report: Report) -> None:
-    for message in report.warnings():
-        warn(message)

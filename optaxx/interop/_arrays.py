@@ -2,31 +2,20 @@
 
 import math
 from collections.abc import Iterable
-from typing import Protocol, Self, TypeGuard, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optaxx._types import Shape
-
-
-class _Tensor(Protocol):
-    """PyTorch's or Paddle's."""
-
-    @property
-    def dtype(self) -> object: ...
-    def detach(self) -> Self: ...
-    def cpu(self) -> Self: ...
-    def to_dense(self) -> Self: ...
-    def float(self) -> Self: ...
-    def numpy(self) -> np.ndarray: ...
+from optaxx.interop import _shards
 
 
 def to_numpy(x: object) -> np.ndarray:
     """Returns a dense, contiguous copy, of a PyTorch or Paddle tensor too."""
-    if _is_tensor(x):
-        tensor = x.detach().cpu()
+    if detach := getattr(_shards.whole(x), "detach", None):
+        tensor = detach().cpu()
         if is_sparse_tensor(tensor):
             tensor = tensor.to_dense()
         is_bfloat16 = "bfloat16" in str(tensor.dtype)
@@ -77,10 +66,6 @@ def whole_number(x: np.ndarray | jax.Array | None) -> int | None:
     return int(x) if x.dtype == np.int32 and not x.ndim else None
 
 
-def _is_tensor(x: object) -> TypeGuard[_Tensor]:
-    return hasattr(x, "detach")
-
-
 def is_sparse_tensor(x: object) -> bool:
     """Whether it is one of PyTorch's sparse tensors."""
     return "sparse" in str(getattr(x, "layout", ""))
@@ -119,8 +104,15 @@ def require_fit(
         raise ValueError(f"{listed}\n{hint}".rstrip())
 
 
-def finer(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns an array that has only the first axes of `shape`, repeated along the others."""
-    if not 0 < x.ndim < len(shape) or x.shape != shape[: x.ndim]:
+def with_axes_of(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """Returns `x` with last axes added or removed to give this shape, if that loses nothing."""
+    if x.shape == shape[: x.ndim]:
+        return np.broadcast_to(np.expand_dims(x, tuple(range(x.ndim, len(shape)))), shape)
+    if not x.size or x.shape[: len(shape)] != shape:
         return x
-    return np.broadcast_to(np.expand_dims(x, tuple(range(x.ndim, len(shape)))), shape)
+    first = x[(..., *[0] * (x.ndim - len(shape)))]
+    is_a_broadcast = not any(x.strides[len(shape) :])
+    is_repeated = is_a_broadcast or np.array_equal(
+        x, with_axes_of(first, x.shape), x.dtype.kind == "f"
+    )
+    return first if is_repeated else x

@@ -9,14 +9,15 @@ ROW_WISE = "row-wise adagrad"
 _TORCH_ADAGRAD = {"sum_of_squares": "{}.sum", "count": "{}.step"}
 _TORCH_ADAM = {"mu": "{}.exp_avg", "nu": "{}.exp_avg_sq", "count": "{}.step"}
 TORCH = {
-    "momentum": {"trace": "{}.momentum_buffer"},
+    "momentum": {"trace": "{}.momentum_buffer", "count": "{}.step"},
     "adam": _TORCH_ADAM,
     "adamax": {**_TORCH_ADAM, "nu": "{}.exp_inf"},
     "radam": _TORCH_ADAM,
     "adagrad": _TORCH_ADAGRAD,
     ROW_WISE: _TORCH_ADAGRAD,
-    "muon": {"mu": "{}.momentum_buffer"},
+    "muon": {"mu": "{}.momentum_buffer", "count": "{}.step"},
 }
+MAY_LACK_A_COUNT = ("momentum", "muon", ROW_WISE)
 
 PADDLE = {
     "momentum": {"trace": "{}_velocity_0"},

@@ -7,8 +7,7 @@ from typing import cast
 import numpy as np
 
 from optaxx._dtypes import wide_dtype
-from optaxx._trees import paths
-from optaxx._types import Shape, Tree
+from optaxx._types import Tree
 from optaxx.interop import _matching, _moments, _native, _paddle, _run, _settings, _steps, _torch
 from optaxx.interop._arrays import require_fit, tensor_shape, to_numpy
 from optaxx.interop._conventions import MOMENTS
@@ -35,15 +34,14 @@ def export(
 
     _settings.compare(found, report, importing=False)
     left_out = _moments.other_state(opt_state, scaler=bool(template.scaler), everything=True)
+    left_out += [f"{key!r} of like" for key in template.arrays if key not in found.expected]
     if left_out:
-        report.say(f"This export to {convention} cannot hold {', '.join(left_out)}.")
-    unfilled = [key for key in template.arrays if key not in found.expected]
-    if unfilled:
-        report.say(f"We keep nothing for {paths.preview(unfilled)} of like, so that is left out.")
+        listed = ", ".join(left_out)
+        report.say(f"This export to {convention} leaves out {listed}.", may_be_accepted=True)
 
     step = _native.steps_taken(_native.arrays_of(opt_state))
-    new = dataclasses.replace(template, arrays=_arrays(found, step))
-    new = _run.with_rates(new, found, opt_state, rates, report)
+    new = _run.with_rates(found, opt_state, step, rates, report)
+    new = dataclasses.replace(new, arrays=_arrays(found, step))
     new = _run.with_scaler(new, opt_state, report)
     if convention == "torch" and like:
         return _torch.write(new, like, options.names, weights)
@@ -55,15 +53,14 @@ def export(
 def _require_shapes(found: Match, weights: Settings) -> None:
     """Checks our moments against their weights, and against any state that the template has."""
     problems = []
-
-    def compare(key: str, ours: Shape, theirs: object) -> None:
-        if theirs is not None and tensor_shape(theirs) != ours:
-            problems.append(_matching.misshapen(f"{key} is float", ours, tensor_shape(theirs)))
-
     for key, expected in found.expected.items():
-        if expected.slot in MOMENTS:
-            compare(key, found.layout.shapes[expected.name], weights.get(expected.name))
-            compare(key, found.shape(expected), found.theirs.arrays.get(key))
+        pairs = (
+            (found.layout.shapes[expected.name], weights.get(expected.name)),
+            (found.shape(expected), found.theirs.arrays.get(key)),
+        )
+        for ours, theirs in pairs if expected.slot in MOMENTS else ():
+            if theirs is not None and tensor_shape(theirs) != ours:
+                problems.append(_matching.misshapen(f"{key} is float", ours, tensor_shape(theirs)))
     require_fit([], [], dict.fromkeys(problems))
 
 

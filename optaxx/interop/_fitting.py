@@ -9,7 +9,7 @@ import numpy as np
 from optaxx._precision.storage import formats, int8
 from optaxx._state.classes import Quantized
 from optaxx.interop._arrays import exactly, to_numpy, type_of
-from optaxx.interop._report import Report, can_fit
+from optaxx.interop._report import Report, can_resize
 
 Value: TypeAlias = list[np.ndarray]
 """One array, or the codes and the scales of int8 state."""
@@ -19,38 +19,41 @@ class UnusableError(Exception):
     """Some saved arrays cannot be used. The message is a clause that names the one at fault."""
 
 
-def read(name: str, parts: Mapping[str, np.ndarray], fresh: Value, codec: int8.Codec) -> Value:
-    """Returns the saved value that is to replace `fresh`, or raises if it is not sound."""
+def damaged(fault: str) -> ValueError:
+    return ValueError(f"saved is damaged: {fault}.")
+
+
+def read(name: str, parts: Mapping[str, np.ndarray], dtype: np.dtype, codec: int8.Codec) -> Value:
+    """Returns a saved value, or raises if it is damaged. `dtype` is what it may have had."""
     array = parts.get("", parts.get("codes"))
     scales = parts.get("scales")
     if array is None:
-        raise UnusableError(f"{name} is missing" if scales is None else f"{name} has no codes")
-
+        raise damaged(f"{name} is missing" if scales is None else f"{name} has no codes")
+    if array.dtype.kind in "OSU":
+        raise damaged(f"{name} holds no numbers")
     if scales is None:
         if "codes" in parts and array.dtype.kind in "iu":
-            raise UnusableError(f"{name} has codes but no scales")
-        value = [exactly(array, _as_floats(fresh).dtype, fresh[0].shape)]
-    else:
-        codes = exactly(array, codec.dtype)
-        scales = exactly(scales, np.dtype("float32"))
-        has_its_rows = scales.ndim and scales.shape == codes.shape[: scales.ndim]
-        if codes.dtype != codec.dtype or scales.dtype.kind != "f" or not has_its_rows:
-            raise UnusableError(f"{name} has codes {type_of(codes)} and scales {type_of(scales)}")
-        value = [codes, scales]
+            raise damaged(f"{name} has codes but no scales")
+        return [exactly(array, dtype)]
 
-    if not can_fit(_as_floats(value), _as_floats(fresh)):
-        raise UnusableError(f"{name} has another shape or type, {type_of(value[0])}")
+    codes = exactly(array, codec.dtype)
+    scales = exactly(scales, np.dtype("float32"))
+    has_its_rows = scales.ndim and scales.shape == codes.shape[: scales.ndim]
+    if codes.dtype != codec.dtype or scales.dtype.kind != "f" or not has_its_rows:
+        raise damaged(f"{name} has codes {type_of(codes)} and scales {type_of(scales)}")
+    return [codes, scales]
+
+
+def read_for(name: str, parts: Mapping[str, np.ndarray], fresh: Value, codec: int8.Codec) -> Value:
+    """Returns the saved value that is to replace `fresh`, or raises if it cannot."""
+    wanted = _as_floats(fresh)
+    first, *scales = read(name, parts, wanted.dtype, codec)
+    value = [exactly(first, first.dtype, wanted.shape), *scales]
+    dtypes = {_as_floats(value).dtype, wanted.dtype}
+    can_cast = len(dtypes) == 1 or all(jnp.issubdtype(x, jnp.floating) for x in dtypes)
+    if not (can_cast and can_resize(value[0].shape, wanted.shape)):
+        raise UnusableError(f"{name} has another shape or type, {type_of(first)}")
     return value
-
-
-def require_alike(saved: Mapping[str, Value], fresh: Mapping[str, Value]) -> None:
-    """Raises unless the saved arrays agree on their weight's shape, as the fresh ones do."""
-    fullest = max(fresh, key=lambda name: fresh[name][0].ndim)
-    model = saved[fullest][0]
-    for name, (array, *_) in saved.items():
-        has_first_axes = fresh[name][0].shape == fresh[fullest][0].shape[: array.ndim]
-        if has_first_axes and array.shape != model.shape[: array.ndim]:
-            raise UnusableError(f"{name} is {type_of(array)}, but {fullest} is {type_of(model)}")
 
 
 def fit(name: str, saved: Value, fresh: Value, codec: int8.Codec, report: Report) -> Value:

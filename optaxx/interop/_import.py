@@ -8,13 +8,13 @@ import numpy as np
 from optaxx._arguments import check_integer
 from optaxx._dtypes import wide_dtype
 from optaxx._types import T, Tree
-from optaxx.interop import _matching, _moments, _run, _settings, _steps
+from optaxx.interop import _matching, _moments, _run, _schedulers, _settings, _steps
 from optaxx.interop._arrays import named_array, require_fit
 from optaxx.interop._conventions import MOMENTS
 from optaxx.interop._layouts import Arrays
 from optaxx.interop._matching import Match, Options
-from optaxx.interop._report import Report
-from optaxx.interop._theirs import Saved, Theirs
+from optaxx.interop._report import Report, can_resize
+from optaxx.interop._theirs import Saved
 
 
 def restore(
@@ -25,94 +25,77 @@ def restore(
     options: Options,
     step: int | None,
     report: Report,
-    *,
-    strict: bool,
 ) -> T:
     """Returns `opt_state` with another framework's moments, step and loss scale."""
-    found = _matching.match(saved, opt_state, params, convention, options, strict=strict)
+    found = _matching.match(saved, opt_state, params, convention, options, strict=report.strict)
     theirs = found.theirs
-    arrays = {}
-    for key in found.expected:
-        if key in theirs.arrays:
-            arrays[key] = _widened(named_array(key, theirs.arrays[key]))
-    unused = _never_stepped(theirs)
-    surplus = [key for key in theirs.arrays if key not in found.expected]
-    if strict:
-        _require_all(found, arrays, unused, surplus, counts=step is None)
-    for key in surplus:
-        report.changed("dropped", key)
+    # PyTorch lists a parameter that never had a gradient, but keeps no state for it.
+    unused = {name for group in theirs.groups for name in group.names}
+    unused -= {str(key).rpartition(".")[0] for key in theirs.arrays}
+    arrays = _usable_moments(found, unused, report)
+
     _settings.compare(found, report, importing=True)
     left = _moments.other_state(opt_state, scaler=True, everything=False)
     if left:
-        report.say(f"This import from {convention} cannot fill {', '.join(left)}.")
+        report.say(f"This import cannot fill {', '.join(left)}.", may_be_accepted=True)
 
     if step is None:
-        step = _step(found, arrays, report, strict=strict)
+        step = _step(found, report)
     else:
         step = int(check_integer("step", step, at_least=0))
-        _compare_powers(found, arrays, step, report)
-    step, schedule_step = _run.steps_of(theirs, step, report, own_scheduler=convention == "torch")
-    if step and unused and not arrays:
-        report.say(
-            f"The run is at step {step}, but its optimizer's state is empty, so all the moments "
-            "start afresh. Was it saved from a new optimizer?"
-        )
-    arrays = _without_odd_moments(found, arrays)
+        _compare_powers(found, step, report)
     opt_state = _moments.replace(opt_state, _moments_of(found, arrays, unused, step, report))
-    if step is not None and schedule_step is not None:
-        opt_state = _moments.set_step(opt_state, step, schedule_step)
-    return _run.with_loss_scale(opt_state, theirs.scaler, report)
+    opt_state = _run.with_loss_scale(opt_state, theirs.scaler, report)
+    if step is None:
+        report.say("saved has no step count, so a schedule would start again. Pass step=.")
+        return opt_state
+
+    # Paddle's scheduler comes with its optimizer unasked, so it is not read.
+    schedule_step = step
+    if theirs.scheduler is not None and convention == "torch":
+        mend = (
+            "Leave the scheduler out, and give ours a schedule that counts the optimizer's steps."
+        )
+        schedule_step = _schedulers.position(theirs, step, mend)
+    return _moments.set_step(opt_state, step, schedule_step)
 
 
-def _widened(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.float32) if x.dtype in (jnp.bfloat16, np.float16) else x
-
-
-def _never_stepped(theirs: Theirs) -> set[str]:
-    """PyTorch lists a parameter that never had a gradient, but keeps no state for it."""
-    listed = set()
-    for group in theirs.groups:
-        listed.update(group.names)
-    if not listed:
-        return set()
-    return listed - {key.rpartition(".")[0] for key in theirs.arrays}
-
-
-def _require_all(
-    found: Match, arrays: Arrays, unused: set[str], surplus: list[str], *, counts: bool
-) -> None:
-    """Raises unless they have saved exactly what is expected. The `counts` may be left out."""
+def _usable_moments(found: Match, unused: set[str], report: Report) -> Arrays:
+    """Returns the moments of each parameter whose moments are all there, as floats that fit."""
+    saved = found.theirs.arrays
     missing = []
     misshapen = []
+    by_name = collections.defaultdict(dict)
     for key, expected in found.expected.items():
-        is_moment = expected.slot in MOMENTS
-        if key not in arrays:
-            if (is_moment or counts) and expected.name not in unused:
-                missing.append(key)
+        if expected.slot not in MOMENTS or expected.name in unused:
             continue
-        array = arrays[key]
+        by_name[expected.name][key] = None
+        if key not in saved:
+            missing.append(key)
+            continue
+        array = named_array(key, saved[key])
         shape = found.shape(expected)
-        if is_moment and (array.shape != shape or array.dtype.kind != "f"):
+        is_float = jnp.issubdtype(array.dtype, jnp.floating)
+        if array.shape != shape or not is_float:
             misshapen.append(_matching.misshapen(f"{key} is {array.dtype}", array.shape, shape))
-    require_fit(missing, surplus, misshapen, hint="To take only what fits, pass strict=False.")
+        if is_float and can_resize(array.shape, shape):
+            by_name[expected.name][key] = array
 
+    usable = {}
+    for own in by_name.values():
+        shapes = {getattr(array, "shape", None) for array in own.values()}
+        if len(shapes) == 1 and None not in shapes:
+            usable |= own
 
-def _without_odd_moments(found: Match, arrays: Arrays) -> Arrays:
-    """Drops a parameter's moments unless they are all there, as floats of one shape."""
-    keys = collections.defaultdict(list)
-    shapes = collections.defaultdict(set)
-    for key, expected in found.expected.items():
-        if expected.slot in MOMENTS:
-            is_usable = key in arrays and arrays[key].dtype.kind == "f"
-            keys[expected.name].append(key)
-            shapes[expected.name].add(arrays[key].shape if is_usable else None)
-
-    kept = dict(arrays)
-    for name, own_keys in keys.items():
-        if len(shapes[name]) > 1:
-            for key in own_keys:
-                kept.pop(key, None)
-    return kept
+    surplus = [key for key in saved if key not in found.expected]
+    if not usable:
+        require_fit(missing, surplus, misshapen, "No parameter fits. Check names= and the rule.")
+        raise ValueError("Their optimizer's state is empty. Was it saved from a new optimizer?")
+    if report.strict:
+        require_fit(missing, surplus, misshapen, "To take only what fits, pass strict=False.")
+    for key in surplus:
+        report.changed("dropped", key)
+    return usable
 
 
 def _moments_of(
@@ -134,13 +117,18 @@ def _moments_of(
         # A saved array may fit only in part. So it is laid over a fresh one, in their layout.
         theirs = found.to_theirs({k: x for k, x in fresh.items() if k in found.layout.sources})
         for key, expected in found.expected.items():
-            if expected.slot != slot or expected.name in unused:
+            name = expected.name
+            if expected.slot != slot:
                 continue
-            blank = theirs[expected.name]
-            saved = arrays.get(key)
-            if saved is not None and saved.dtype.kind == "f":
-                saved = saved.astype(blank.dtype)
-            theirs[expected.name] = report.fit(key, saved, blank)
+            if name not in unused:
+                saved = arrays[key].astype(theirs[name].dtype) if key in arrays else None
+                theirs[name] = report.fit(key, saved, theirs[name])
+            elif _moments.needs_a_typical_start(expected.moments.rule, slot, step or 0):
+                report.say(
+                    f"{name!r} never had a gradient. Unless train_only freezes it, it starts from "
+                    "a typical second moment.",
+                    may_be_accepted=True,
+                )
 
         filled = found.to_ours(theirs)
         for path, blank in fresh.items():
@@ -148,12 +136,9 @@ def _moments_of(
     return new
 
 
-def _step(found: Match, arrays: Arrays, report: Report, *, strict: bool) -> int | None:
+def _step(found: Match, report: Report) -> int | None:
     """Returns the step that their counts or powers show, or `None` if they have none."""
-    counts = {}
-    for key, expected in found.expected.items():
-        if expected.slot not in MOMENTS and key in arrays:
-            counts[key] = _steps.decode(expected.slot, key, arrays[key], expected.moments.betas)
+    counts = _matching.saved_counts(found)
     if not counts:
         return None
     key_of = {count: key for key, count in counts.items() if count is not None}
@@ -167,19 +152,17 @@ def _step(found: Match, arrays: Arrays, report: Report, *, strict: bool) -> int 
 
     if any(map(disagrees, counts)):
         listed = ", ".join(f"{count} in {key!r}" for count, key in key_of.items())
-        if strict:
-            raise ValueError(f"The saved steps disagree: {listed}. We keep one count; pass step=.")
-        report.say(f"The saved steps disagree: {listed}. We keep one count, the highest.")
+        report.say(f"The saved steps disagree: {listed}. We keep one, the highest or your step=.")
     return max(key_of)
 
 
-def _compare_powers(found: Match, arrays: Arrays, step: int, report: Report) -> None:
+def _compare_powers(found: Match, step: int, report: Report) -> None:
     """Paddle saves no betas, but its powers show them once the step is known."""
-    for key, x in arrays.items():
-        _, slot, moments = found.expected[key]
-        other = _steps.other_beta(slot, x, step, moments.betas)
-        if other:
-            report.say(
-                f"At step {step}, their powers mean a beta of {other[0]:.5g}, but ours is "
-                f"{other[1]:.5g}. Check the step and the optimizer's settings."
-            )
+    agrees = collections.defaultdict(bool)  # Some parameters may have taken fewer steps.
+    for key, (_, slot, moments) in found.expected.items():
+        if slot in _steps.POWERS and key in found.theirs.arrays and moments.betas:
+            power = named_array(key, found.theirs.arrays[key])
+            due = _steps.encode(slot, step, moments.betas, (), np.dtype("float64"))
+            agrees[slot] |= np.allclose(power, due, rtol=0.01, atol=1e-30)
+    if not all(agrees.values()):
+        report.say(f"Their powers are not our betas' at step {step}. Check step=, b1= and b2=.")

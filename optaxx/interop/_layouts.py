@@ -1,10 +1,14 @@
-"""How another framework's parameters become ours: by name, or by a function of their arrays."""
+"""How another framework's parameters become ours: by name, or by a function of their arrays.
+
+Their arrays go by name, and ours by path. Either kind of layout has the `shapes` of their
+parameters, and as `sources`, the names that each path takes entries from.
+"""
 
 import collections
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,17 +18,6 @@ from optaxx._types import Shape, Tree
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 Convert: TypeAlias = Callable[[Arrays], Tree]
-Rename: TypeAlias = Mapping[str, str] | Callable[[str], str]
-
-
-class Layout(Protocol):
-    """Their arrays go by name, and ours by path."""
-
-    shapes: dict[str, Shape]  # Of their parameters.
-    sources: dict[str, list[str]]  # The names that each path takes entries from.
-
-    def to_ours(self, theirs: Arrays) -> Arrays: ...
-    def to_theirs(self, ours: Arrays) -> Arrays: ...
 
 
 class Renaming:

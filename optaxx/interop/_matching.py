@@ -2,18 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from optaxx._trees import paths
 from optaxx._trees.masks import Mask
 from optaxx._types import Shape, Tree
-from optaxx.interop import _moments, _paddle, _torch
-from optaxx.interop._arrays import named_array, tensor_shape
-from optaxx.interop._conventions import CONVENTIONS, MOMENTS, ROW_WISE, owner
-from optaxx.interop._layouts import Arrays, Convert, Layout, Rearranging, Renaming
+from optaxx.interop import _moments, _paddle, _steps, _torch
+from optaxx.interop._arrays import named_array, tensor_shape, with_axes_of
+from optaxx.interop._conventions import CONVENTIONS, MAY_LACK_A_COUNT, MOMENTS, ROW_WISE, owner
+from optaxx.interop._layouts import Arrays, Convert, Rearranging, Renaming
 from optaxx.interop._moments import Moments
 from optaxx.interop._steps import Betas
 from optaxx.interop._theirs import Names, Saved, Settings, Theirs
@@ -42,7 +41,7 @@ class TheirSlot(NamedTuple):
 
 class Match(NamedTuple):
     theirs: Theirs
-    layout: Layout
+    layout: Renaming | Rearranging
     ours: dict[str, Moments]  # By path.
     expected: dict[str, TheirSlot]  # Every key that they should have.
 
@@ -82,24 +81,17 @@ def _by_rows(
 
     With each name in `results` comes the number of axes that count its rows.
     """
-
-    def spread(by_row: np.ndarray, shape: Shape) -> np.ndarray:
-        return np.broadcast_to(np.expand_dims(by_row, tuple(range(by_row.ndim, len(shape)))), shape)
-
     whole = dict(given)
     for name in shapes.keys() & given.keys():
-        whole[name] = spread(given[name], shapes[name])
+        whole[name] = with_axes_of(given[name], shapes[name])
     out = move(whole)
 
     for name in results.keys() & out.keys():
-        moved = out[name]
-        first_column = moved[(..., *[0] * (moved.ndim - results[name]))]
-        may_vary = any(moved.strides[results[name] :])  # It cannot if it is still a broadcast.
-        if may_vary and not np.array_equal(moved, spread(first_column, moved.shape), True):
+        out[name] = with_axes_of(out[name], out[name].shape[: results[name]])
+        if out[name].ndim > results[name]:
             raise ValueError(
                 f"{name!r} has one sum for each row, so transpose and layout must keep its rows."
             )
-        out[name] = first_column
     return out
 
 
@@ -122,7 +114,7 @@ def match(
         for name in layout.sources.get(path, ()):
             for slot, pattern in CONVENTIONS[convention][moments.rule].items():
                 key = pattern.format(name)
-                is_optional = moments.rule == ROW_WISE and slot == "count"  # FBGEMM has none.
+                is_optional = slot == "count" and moments.rule in MAY_LACK_A_COUNT
                 if key in theirs.arrays or not is_optional:
                     expected[key] = TheirSlot(name, slot, moments)
 
@@ -132,6 +124,16 @@ def match(
         if expected[key].moments.rule == ROW_WISE and tensor_shape(arrays[key])[1:] == (1,):
             arrays[key] = named_array(key, arrays[key])[:, 0]
     return Match(dataclasses.replace(theirs, arrays=arrays), layout, ours, expected)
+
+
+def saved_counts(found: Match) -> dict[str, int | None]:
+    """Returns the step that each of their counts or powers shows, or `None` if it has been lost."""
+    counts = {}
+    for key, (_, slot, moments) in found.expected.items():
+        if slot not in MOMENTS and key in found.theirs.arrays:
+            saved = named_array(key, found.theirs.arrays[key])
+            counts[key] = _steps.decode(slot, key, saved, moments.betas)
+    return counts
 
 
 def misshapen(key: str, got: Shape, wanted: Shape) -> str:
@@ -148,9 +150,7 @@ def _read(saved: Saved, convention: str, names: Names) -> Theirs:
     else:
         raise TypeError(f"A state of {convention} must be a mapping, got {type(saved).__name__}.")
     if isinstance(names, Sequence) and not theirs.groups:
-        raise TypeError(
-            "names must map their names to our paths. A list fits only a PyTorch state_dict."
-        )
+        raise TypeError("names must be a mapping here. A list fits only a PyTorch state_dict.")
     return theirs
 
 
@@ -175,36 +175,45 @@ def _layout(
     options: Options,
     *,
     strict: bool,
-) -> Layout:
+) -> Renaming | Rearranging:
     """Returns the way from their parameters to ours that the user's keywords describe."""
     shapes = _their_shapes(theirs, convention, options.weights or {})
     names = options.names
-    # Such names only label an optimizer's numbered parameters, and rename nothing.
-    are_labels = isinstance(names, Sequence)
-    if isinstance(names, Mapping):
-        are_labels = any(isinstance(key, int) for key in names)
 
     if options.layout is not None:
-        if options.transpose is not None or (names is not None and not are_labels):
+        # A list of names only labels an optimizer's numbered parameters, and renames nothing.
+        if options.transpose is not None or not isinstance(names, Sequence | None):
             raise ValueError("layout takes the place of transpose, and of names that are renamed.")
         rules = {path: moments.rule for path, moments in ours.items()}
         return Rearranging(params, options.layout, shapes, rules)
+
+    squares = [path for path, moments in ours.items() if _is_square(moments.shape)]
+    if squares and options.transpose is None:
+        raise ValueError(
+            f"No shape shows which way round they store the square {paths.preview(squares)}. Pass "
+            "layout=, or transpose= with a mask of the matrices to turn, or False for none. "
+            "PyTorch's Linear is the transpose of Flax's Dense."
+        )
 
     if callable(names):
         known = [name for group in theirs.groups for name in group.names] + list(shapes)
         if not known:
             raise ValueError("A function as names needs their names: pass like= or weights=.")
         renamed = {name: names(name) for name in known}
-    elif are_labels and names:
-        labels = names.values() if isinstance(names, Mapping) else names
-        renamed = {label: label for label in labels}
+    elif isinstance(names, Sequence):
+        renamed = {label: label for label in names}
     else:
-        renamed = cast(Mapping[str, str], names or {})
+        renamed = names or {}
 
     if callable(names) or not strict:  # A function also names leaves that are not parameters.
         weights = paths.named(params)
         renamed = {name: path for name, path in renamed.items() if path in weights}
     return Renaming(params, renamed, options.transpose)
+
+
+def _is_square(shape: Shape) -> bool:
+    """Whether it is the shape of a square matrix, or of a stack of them."""
+    return len(shape) in (2, 3) and shape[-1] == shape[-2] > 1
 
 
 def _their_shapes(theirs: Theirs, convention: str, weights: Settings) -> dict[str, Shape]:

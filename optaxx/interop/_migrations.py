@@ -10,7 +10,7 @@ from optaxx._dtypes import is_half, shape_of
 from optaxx._precision.storage import formats
 from optaxx._state import base
 from optaxx.interop import _moments, _names
-from optaxx.interop._arrays import finer
+from optaxx.interop._arrays import with_axes_of
 from optaxx.interop._layouts import Arrays
 from optaxx.interop._native import Place
 
@@ -40,7 +40,9 @@ def _repeat_scales(arrays: Arrays, names: _names.ValueNames, wanted: dict[str, P
     shape = arrays[names["codes"]].shape
     template = wanted.get(names["scales"])
     row_axes = formats.row_axes(shape) if template is None else len(shape_of(template.array))
-    arrays[names["scales"]] = finer(arrays[names["scales"]], shape[: row_axes or 0])
+    scales = arrays[names["scales"]]
+    if 0 < scales.ndim < (row_axes or 0):
+        arrays[names["scales"]] = with_axes_of(scales, shape[:row_axes])
 
 
 def _remove_marks(arrays: Arrays, by_path: dict[str, dict[str, _names.ValueNames]]) -> None:

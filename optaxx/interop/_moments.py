@@ -72,9 +72,12 @@ def find(
             continue
         fields = paths.fields_of(found.state)
         by_slot = {slot: formats.decoded(found.state, slot) for slot in MOMENTS if slot in fields}
-        own_betas = betas
+        own_betas = _injected(found, "b1", "b2") or betas
         if "betas" in fields:
             own_betas = abs(np.asarray(fields["betas"])).tolist()
+        (own_momentum,) = _injected(found, "momentum") or [momentum]
+        if isinstance(found.state, classes.MuonState):
+            own_momentum = float(found.state.beta)
         last_rate = _last_rate(found)
 
         for path in next(iter(by_slot.values())):
@@ -93,7 +96,7 @@ def find(
                 count=cast(jax.Array | None, fields.get("count")),
                 betas=own_betas,
                 rate=last_rate,
-                momentum=_momentum(found, momentum),
+                momentum=own_momentum,
                 shape=shape,
             )
     if not out:
@@ -103,15 +106,13 @@ def find(
     return out
 
 
-def _momentum(rule: search.Found[tuple[Tree, ...]], given: float | None) -> float | None:
-    """Returns a rule's momentum. SGD's state lacks it, but that of `inject_hyperparams` has it."""
-    if isinstance(rule.state, classes.MuonState):
-        return float(rule.state.beta)
+def _injected(rule: search.Found[tuple[Tree, ...]], *names: str) -> list[float] | None:
+    """Returns these settings of a rule, if `inject_hyperparams` keeps them."""
     for state in reversed(rule.around()):
-        injected = getattr(state, "hyperparams", {}).get("momentum")
-        if injected is not None:
-            return float(injected)
-    return given
+        settings = getattr(state, "hyperparams", {})
+        if all(np.size(settings.get(name, ())) == 1 for name in names):
+            return [float(settings[name]) for name in names]
+    return None
 
 
 def _last_rate(rule: search.Found[tuple[Tree, ...]]) -> float | None:

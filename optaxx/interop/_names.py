@@ -2,10 +2,12 @@
 
 import collections
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from optaxx._state.classes import Quantized
+from optaxx._types import Shape
+from optaxx.interop._arrays import tensor_shape
 
 
 class StateName(NamedTuple):
@@ -56,4 +58,14 @@ def index(names: Iterable[str]) -> Index:
             part, _, path = path.partition(".")
         by_field = found.setdefault(state, {}).setdefault(path, {})
         by_field.setdefault(field, {})[part] = name
+    return found
+
+
+def shapes(arrays: Mapping[str, object]) -> dict[tuple[str, str, str], Shape]:
+    """Returns the shapes of the weights' arrays, by kind of state, field and path."""
+    found = {}
+    for state, by_path in index(arrays).items():
+        for path in filter(None, by_path):
+            for field, names in by_path[path].items():
+                found[state.kind, field, path] = tensor_shape(arrays[names[min(names)]])
     return found

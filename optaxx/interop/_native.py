@@ -18,6 +18,7 @@ from optaxx._dtypes import is_half
 from optaxx._state import base
 from optaxx._trees import flax_boxes, paths
 from optaxx._types import T, Tree
+from optaxx.interop import _names
 from optaxx.interop._arrays import (
     exactly,
     named_array,
@@ -27,6 +28,7 @@ from optaxx.interop._arrays import (
     type_of,
     whole_number,
 )
+from optaxx.interop._report import can_resize
 
 VERSION_KEY = "optaxx_format_version"
 VERSION = 2
@@ -82,12 +84,13 @@ def restore(arrays: dict[str, np.ndarray], opt_state: T) -> T:
             misshapen.append(f"{name} is {type_of(array)}, not {type_of(due)}")
         fitted[name] = array
 
-    require_fit(
-        missing=[name for name in templates if name not in arrays],
-        surplus=[name for name in arrays if name not in templates],
-        misshapen=misshapen,
-        hint="If the model or the optimizer has changed, pass strict=False.",
-    )
+    missing = [name for name in templates if name not in arrays]
+    surplus = [name for name in arrays if name not in templates]
+    if missing or surplus or misshapen:
+        old, new = _names.shapes(arrays), _names.shapes(templates)
+        some_fit = any(can_resize(old[key], new[key]) for key in old.keys() & new.keys())
+        hint = "If the model or the optimizer has changed, pass strict=False." if some_fit else ""
+        require_fit(missing, surplus, misshapen, hint)
     leaves = [_as_leaf(fitted[name], template) for name, template in templates.items()]
     return flax_boxes.rebox(leaves, opt_state)
 

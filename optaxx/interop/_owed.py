@@ -17,7 +17,6 @@ from optaxx._trees import paths
 from optaxx.interop import _names
 from optaxx.interop._layouts import Arrays
 from optaxx.interop._names import StateName
-from optaxx.interop._report import Report
 from optaxx.interop._saved import Export
 
 UNSTAMPED = -1
@@ -31,21 +30,11 @@ def restamp(
     predecessor: StateName | None,
     holders: Mapping[str, StateName],
     export: Export,
-    report: Report,
 ) -> set[str]:
-    """Marks as current every row in `out` that its ring knows nothing of.
+    """Marks as current each row of `owner`, in `out`, that its ring knows nothing of.
 
-    Args:
-        out: The new arrays, which are changed.
-        owner: A deferred optimizer's state among them.
-        rate_count: The name of its step count.
-        predecessor: The saved state that it has its ring from.
-        holders: The saved state that each of its weights has its arrays from.
-        export: What was saved.
-        report: For warnings.
-
-    Returns:
-        The tables that keep what they are owed.
+    It has its ring from `predecessor`, and each weight's arrays from one of `holders`.
+    `rate_count` is the name of its step. Returns the tables that keep what they are owed.
     """
     if predecessor is not None:
         out[rate_count] = np.full_like(out[rate_count], export.rate_count(predecessor))
@@ -59,56 +48,43 @@ def restamp(
         if state != owner or field != "since" or not since.ndim:
             continue
         holder = holders.get(path)
-        if not (predecessor and holder and _can_carry(export, holder, predecessor, path, since)):
+        if predecessor and holder and _can_carry(export, holder, predecessor, path, out, owner):
+            carried.add(path)
+            out[name] = np.where(since == UNSTAMPED, count, since)
+        else:
             out[name] = np.full_like(since, count)
-            continue
-        carried.add(path)
-        out[name] = np.where(since == UNSTAMPED, count, since)
-        if path in export.behind[holder] and _is_wider(out, owner, export, holder, path):
-            report.say(
-                f"Some rows of {path!r} are behind, and their new columns will get the weight "
-                "decay of the steps that they missed. To avoid that, call catch_up before you "
-                "add columns."
-            )
     return carried
 
 
-def report_lost(
-    export: Export, carried: set[str], weights: Collection[str], report: Report
-) -> None:
-    """Warns of the tables that were behind, are still in the model, and were not carried."""
+def require_carried(export: Export, carried: set[str], weights: Collection[str]) -> None:
+    """Raises for a table that was behind, is still in the model, and was not carried."""
     behind = set().union(*export.behind.values()) - carried
-    lost = sorted(behind.intersection(weights or behind))
-    if lost:
-        report.say(
+    if lost := sorted(behind.intersection(weights or behind)):
+        raise ValueError(
             f"The saved weights of {paths.preview(lost)} are behind: a deferred optimizer still "
-            "owed them steps, which the new state cannot hold. To keep those, import into the old "
-            "optimizer, call catch_up(params, opt_state), and save both again."
+            "owed them steps, which the new state cannot hold. Import into the old optimizer, call "
+            "catch_up(params, opt_state), and save both again."
         )
 
 
 def _can_carry(
-    export: Export, holder: StateName, predecessor: StateName, path: str, since: np.ndarray
+    export: Export, holder: StateName, ring: StateName, path: str, out: Arrays, owner: StateName
 ) -> bool:
     """Whether a table's stamps mean the same in the ring of its new state."""
-    # A row's turn goes by its id, which in a stack depends on the size of the tables before it.
-    old_shape = np.asarray(export.get(holder, "since", path)).shape
-    if old_shape[1:] != since.shape[1:]:
+    slot = "mu" if owner.name("mu", path) in out else "trace"
+    old_shape = np.shape(export.arrays[holder.name(slot, path)])
+    new_shape = out[owner.name(slot, path)].shape
+    old_stamps = export.arrays[holder.name("since", path)]
+    if old_stamps.ndim != out[owner.name("since", path)].ndim:
         return False
-    # In format version 1, it also depends on the table's size. See `backlog.due`.
+    # New columns were owed nothing. In a stack, a row's turn goes by the size of the tables too.
+    if old_shape[1:] != new_shape[1:]:
+        return False
+    # In format version 1, its turn also goes by the number of rows. See `backlog.due`.
     settled = export.settled(holder)
     goes_by_size = settled is None or not settled.has_turns_by_id()
-    old_share = math.ceil(old_shape[0] / backlog.RING)
-    if goes_by_size and old_share != math.ceil(len(since) / backlog.RING):
+    shares = {math.ceil(shape[0] / backlog.RING) for shape in (old_shape, new_shape)}
+    if goes_by_size and len(shares) > 1:
         return False
-    same_step = export.rate_count(holder) == export.rate_count(predecessor)
-    return same_step and export.agree(holder, predecessor, ("ring", "eps", "settled_at"))
-
-
-def _is_wider(out: Arrays, owner: StateName, export: Export, holder: StateName, path: str) -> bool:
-    for slot in "mu", "trace":
-        new = out.get(owner.name(slot, path))
-        old = export.get(holder, slot, path)
-        if new is not None and old is not None and new.shape[1:] > old.shape[1:]:
-            return True
-    return False
+    same_step = export.rate_count(holder) == export.rate_count(ring)
+    return same_step and export.agree(holder, ring, ("ring", "eps", "settled_at"))

@@ -3,12 +3,10 @@
 Each new state takes its counts from one saved state, its predecessor. Each weight takes its arrays
 from their holder, which is whichever saved state has them, cut or padded to the new shape.
 
-Arrays that belong together load together. If one of a weight's arrays is unusable, they all start
-as `init` gives them. If a field that the others depend on is, such as Adam's count, the whole state
-does. Only schedules go on from the run's step whatever happens.
+If one of a weight's arrays cannot be fitted, they all start as `init` gives them. Schedules go on
+from the run's step whatever happens. An export that lacks a part of a state is refused.
 """
 
-import contextlib
 import functools
 
 import jax
@@ -20,12 +18,14 @@ from optaxx._state.traits import Holds, Traits
 from optaxx._trees import paths
 from optaxx._types import Tree
 from optaxx.interop import _fitting, _moments, _names, _native, _owed
-from optaxx.interop._arrays import exactly, finer, tensor_shape, to_numpy, type_of
+from optaxx.interop._arrays import exactly, tensor_shape, to_numpy, type_of, with_axes_of
 from optaxx.interop._fitting import UnusableError, Value
 from optaxx.interop._layouts import Arrays
 from optaxx.interop._names import StateName, ValueNames
 from optaxx.interop._report import Report
 from optaxx.interop._saved import Export
+
+_TIMES = ("since", "seen_whole", "seen_part")
 
 
 def refit(saved: Arrays, opt_state: Tree, params: Tree, report: Report) -> Arrays:
@@ -45,16 +45,23 @@ def refit(saved: Arrays, opt_state: Tree, params: Tree, report: Report) -> Array
         out |= state.filled(weights)
         states.append(state)
 
+    read = set().union(*(state.read for state in states))
+    if export.is_of_another_model() or (out and not read and not _native.steps_taken(out)):
+        raise ValueError(
+            f"Nothing fits. saved has {paths.preview(saved)}, and opt_state has "
+            f"{paths.preview(out)}. To start afresh, use opt_state as it is."
+        )
+
     carried = set()
     for state in states:
         if isinstance(state.template, classes.DEFERRED):
             rate_state = state.template.rate_state
             rate_count = next(name for name, at in places.items() if at.state is rate_state)
             carried |= _owed.restamp(
-                out, state.owner, rate_count, state.predecessor, state.holders, export, report
+                out, state.owner, rate_count, state.predecessor, state.holders, export
             )
-    _owed.report_lost(export, carried, weights, report)
-    _report_dropped(export, set().union(*(state.read for state in states)), out, report)
+    _owed.require_carried(export, carried, weights)
+    _report_dropped(export, read, out, report)
     return out
 
 
@@ -94,63 +101,53 @@ class _State:
                 self._shared[field] = self._names[""].pop(field)
 
     def filled(self, weights: dict[str, jax.Array]) -> Arrays:
-        afresh = "started afresh"
-        try:
-            self._require_sound(self.predecessor)
-        except UnusableError as error:
-            self.predecessor = None
-            afresh = f"started afresh, since {error}"
         for field in self._shared:
-            self._fill_shared(field, afresh)
+            self._fill_shared(field)
         for path in filter(self._names.get, self._names):
-            self._fill_weight(path, weights.get(path), afresh)
+            self._fill_weight(path, weights.get(path))
         return self._out
-
-    def _require_sound(self, old: StateName | None) -> None:
-        """Raises unless a saved state has the fields that all its others depend on."""
-        if old is None:
-            return
-        for field in self._shared.keys() & self._traits.together:
-            self._read_shared(old, field)
-        if isinstance(self.template, classes.DEFERRED) and self._export.rate_count(old) is None:
-            raise UnusableError(f"{old.scope}LearningRate.count is missing or is no count")
 
     def _read_shared(self, old: StateName, field: str) -> np.ndarray:
         name = old.name(field)
         fresh = self._fresh(field, self._shared[field])
-        (x,) = _fitting.read(name, self._parts(old, field, ""), fresh, self._codec(field))
+        (x,) = _fitting.read_for(
+            name, self._parts(old, field, "", fresh), fresh, self._codec(field)
+        )
         if x.shape != fresh[0].shape:
             raise UnusableError(f"{name} has another shape or type, {type_of(x)}")
         return x
 
-    def _fill_shared(self, field: str, afresh: str) -> None:
+    def _fill_shared(self, field: str) -> None:
         name = self._shared[field][""]
-        (self._out[name],) = fresh = self._fresh(field, self._shared[field])
-        if self.predecessor is None or not self._export.names(self.predecessor, field):
-            self._report.changed(afresh, name)
+        (fresh,) = self._fresh(field, self._shared[field])
+        self._out[name] = fresh
+        is_needed = field in self._traits.together
+        if not self.predecessor or not (is_needed or self._export.names(self.predecessor, field)):
+            self._report.changed("started afresh", name)
             return
         try:
-            self._out[name] = self._report.fit(
-                name, self._read_shared(self.predecessor, field), fresh[0]
-            )
+            saved = self._read_shared(self.predecessor, field)
+            self._out[name] = self._report.fit(name, saved, fresh)
         except UnusableError as error:
+            if is_needed:
+                raise _fitting.damaged(str(error)) from None
             self._report.changed(f"started afresh, since {error}", name)
 
-    def _fill_weight(self, path: str, weight: jax.Array | None, afresh: str) -> None:
+    def _fill_weight(self, path: str, weight: jax.Array | None) -> None:
         fields = self._names[path]
         values = {field: self._fresh(field, names) for field, names in fields.items()}
         holder = self.predecessor and self._export.holder(self.owner, self.predecessor, path)
+        afresh = "started afresh"
         if holder:
             try:
                 values = self._fitted(holder, path, values, weight)
                 self.holders[path] = holder
             except UnusableError as error:
-                afresh = f"started afresh, since {error}"
+                afresh += f", since {error}"
 
         for field, names in fields.items():
             self._out |= zip(_in_order(names), values[field], strict=True)
-        if path not in self.holders:
-            for field in fields:
+            if path not in self.holders:
                 self._report.changed(afresh, self.owner.name(field, path))
 
     def _fitted(
@@ -158,16 +155,11 @@ class _State:
     ) -> dict[str, Value]:
         """Returns one weight's arrays, by field, with as much of the saved ones as fits."""
         # All its names count as read, even if the first field turns out to be unusable.
-        parts = {field: self._parts(holder, field, path) for field in fresh}
-        _repeat_for_each_row(parts, fresh)
+        parts = {field: self._parts(holder, field, path, x) for field, x in fresh.items()}
         saved = {}
         for field, value in fresh.items():
             name = holder.name(field, path)
-            saved[field] = _fitting.read(name, parts[field], value, self._codec(field))
-        _fitting.require_alike(
-            {holder.name(field, path): value for field, value in saved.items()},
-            {holder.name(field, path): value for field, value in fresh.items()},
-        )
+            saved[field] = _fitting.read_for(name, parts[field], value, self._codec(field))
 
         fresh = dict(fresh)
         for field, (array, *_) in saved.items():
@@ -193,7 +185,6 @@ class _State:
         self, holder: StateName, path: str, saved: dict[str, Value]
     ) -> dict[str, Value]:
         """Returns a weight's arrays, if its old group had other counts than its new one."""
-        self._require_sound(holder)
         if isinstance(self.template, classes.AverageState):
             clocks = self._read_shared(holder, "clock"), self._out[self.owner.name("clock")]
             whole, part = weight_average.on_another_clock(
@@ -234,22 +225,24 @@ class _State:
             for path in export.index[old]:
                 names = export.names(old, "nu", path)
                 parts = {part: export.arrays[name] for part, name in names.items()}
-                array = parts.get("", parts.get("codes"))
-                if array is None:
-                    continue
-                like = [np.broadcast_to(np.float32(0), array.shape)]
-                with contextlib.suppress(UnusableError):
-                    found.append(_fitting.decoded(_fitting.read("", parts, like, codec), codec))
+                if parts:
+                    value = _fitting.read(old.name("nu", path), parts, np.dtype("float32"), codec)
+                    found.append(_fitting.decoded(value, codec))
         return _moments.typical(found)
 
     def _count(self) -> int:
         count = self._out.get(self.owner.name("count"))
         return 0 if count is None or count.ndim else int(count)
 
-    def _parts(self, old: StateName, field: str, path: str) -> Arrays:
+    def _parts(self, old: StateName, field: str, path: str, fresh: Value) -> Arrays:
         names = self._export.names(old, field, path)
         self.read |= {*names.values()}
-        return {part: self._export.arrays[name] for part, name in names.items()}
+        parts = {part: self._export.arrays[name] for part, name in names.items()}
+        # `stacked=` and `per_layer` change whether a time or a count is kept once for each layer.
+        is_a_count = not path and 0 in (np.ndim(parts.get("", 0)), fresh[0].ndim)
+        if "" in parts and (field in _TIMES or is_a_count):
+            parts[""] = with_axes_of(parts[""], fresh[0].shape)
+        return parts
 
     def _codec(self, field: str) -> int8.Codec:
         return formats.codec_for(self.template, field)
@@ -258,13 +251,6 @@ class _State:
 def _in_order(names: ValueNames) -> list[str]:
     """Returns the names of a value, with codes before scales."""
     return [names[part] for part in sorted(names)]
-
-
-def _repeat_for_each_row(parts: dict[str, Arrays], fresh: dict[str, Value]) -> None:
-    """Gives each row of a stack its table's time, if the state was saved without `stacked`."""
-    for field in parts.keys() & {"since", "seen_whole", "seen_part"}:
-        if "" in parts[field]:
-            parts[field][""] = finer(parts[field][""], fresh[field][0].shape)
 
 
 def _new_average(saved: Value, fresh: Value, weight: jax.Array | None) -> Value:
@@ -285,19 +271,16 @@ def _report_dropped(export: Export, read: set[str], out: Arrays, report: Report)
     for owner, by_path in export.index.items():
         for path, fields in by_path.items():
             for field, names in fields.items():
-                if not read.isdisjoint(names.values()):
-                    continue
-                if path or not _is_kept(owner, field, export, out):
-                    report.changed("dropped", owner.name(field, path))
+                name = owner.name(field, path)
+                if read.isdisjoint(names.values()) and not _is_kept(name, owner, export, out):
+                    report.changed("dropped", name)
 
 
-def _is_kept(owner: StateName, field: str, export: Export, out: Arrays) -> bool:
-    """Whether some group of the new optimizer has this field with its saved value."""
-    saved = export.get(owner, field)
-    if saved is None:
+def _is_kept(name: str, owner: StateName, export: Export, out: Arrays) -> bool:
+    """Whether some group of the new optimizer has this count or setting with its saved value."""
+    saved = export.arrays.get(name)
+    ending = f"/{name.removeprefix(owner.scope)}"
+    if saved is None or (saved.ndim and "/" in ending[1:]):  # The latter is a weight's array.
         return False
-    for name, array in out.items():
-        is_same_field = f"/{name}".endswith(f"/{owner.kind}.{field}")
-        if is_same_field and np.array_equal(exactly(saved, array.dtype), array):
-            return True
-    return False
+    copies = (x for key, x in out.items() if f"/{key}".endswith(ending))
+    return any(np.array_equal(exactly(with_axes_of(saved, x.shape), x.dtype), x) for x in copies)

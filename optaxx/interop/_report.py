@@ -3,20 +3,25 @@
 import collections
 from collections.abc import Iterable
 
-import jax.numpy as jnp
 import numpy as np
 
+from optaxx._types import Shape
+from optaxx._warnings import warn
 from optaxx.interop._names import parse
 
 
 class Report:
-    """Collects warnings, for the public function to give when nothing has gone wrong."""
+    """Collects what a move would not carry over. That is an error if it is `strict`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, strict: bool) -> None:
+        self.strict = strict
         self._notices: list[str] = []
         self._changes: dict[str, dict[str, None]] = collections.defaultdict(dict)
 
-    def say(self, notice: str) -> None:
+    def say(self, notice: str, *, may_be_accepted: bool = False) -> None:
+        """Notes a problem. It `may_be_accepted` if `strict=False` can still give the right run."""
+        if may_be_accepted and self.strict:
+            notice += " To accept that, pass strict=False."
         self._notices.append(notice)
 
     def changed(self, how: str, name: str) -> None:
@@ -24,15 +29,9 @@ class Report:
         self._changes[how][name] = None
 
     def fit(self, name: str, saved: np.ndarray | None, fresh: np.ndarray) -> np.ndarray:
-        """Returns as much of `saved` as fits, and the rest from `fresh`.
-
-        One axis may have changed.
-        """
+        """Returns as much of `saved` as fits, and the rest from `fresh`. See `can_resize`."""
         if saved is None:
             self.changed("started afresh", name)
-            return fresh
-        if not can_fit(saved, fresh):
-            self.changed("started afresh, since what was saved has another shape or type", name)
             return fresh
         if saved.dtype != fresh.dtype:
             self.changed(f"cast from {saved.dtype} to {fresh.dtype}", name)
@@ -46,19 +45,21 @@ class Report:
         out[shared] = saved[shared]
         return out
 
-    def warnings(self) -> list[str]:
+    def close(self) -> None:
+        """Gives one error or one warning, if there is anything to tell."""
         kinds = sorted(self._changes, key=lambda how: how != "dropped")  # A loss comes first.
         lines = [f"{how}: {_by_parameter(self._changes[how])}" for how in kinds]
         changes = ["\n  ".join(["The state differs from the saved one:", *lines])] if lines else []
-        return [*changes, *dict.fromkeys(self._notices)]
+        text = "\n".join([*changes, *dict.fromkeys(self._notices)])
+        if text and self.strict:
+            raise ValueError(text)
+        if text:
+            warn(text)
 
 
-def can_fit(saved: np.ndarray, fresh: np.ndarray) -> bool:
-    """Whether they differ by no more than the length of one axis and a cast between floats."""
-    floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (saved, fresh))
-    if saved.ndim != fresh.ndim or not (floats or saved.dtype == fresh.dtype):
-        return False
-    return bool(np.not_equal(saved.shape, fresh.shape).sum() <= 1)
+def can_resize(old: Shape, new: Shape) -> bool:
+    """Whether they differ by no more than the length of one axis."""
+    return len(old) == len(new) and bool(np.not_equal(old, new).sum() <= 1)
 
 
 def _by_parameter(names: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""What belongs to a run besides its moments: the rate, the scheduler's step and the loss scale."""
+"""What belongs to a run besides its moments: the rate and the loss scale."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,78 +12,42 @@ from optaxx._arguments import check_schedule
 from optaxx._state import search
 from optaxx._state.classes import LossScaleState, PlateauState
 from optaxx._types import T, Tree
-from optaxx.interop import _native, _settings
+from optaxx.interop import _schedulers, _settings
 from optaxx.interop._arrays import placed_like
 from optaxx.interop._matching import Match
 from optaxx.interop._report import Report
-from optaxx.interop._theirs import Group, Settings, Theirs, number
+from optaxx.interop._theirs import Group, Settings, Theirs, number, typed_as
 
 Rates: TypeAlias = optax.ScalarOrSchedule | Sequence[optax.ScalarOrSchedule]
 
 
-def steps_of(
-    theirs: Theirs, step: int | None, report: Report, *, own_scheduler: bool
-) -> tuple[int | None, int | None]:
-    """Returns their optimizer's step and their scheduler's, which goes on when a step overflows.
-
-    Paddle's scheduler comes with its optimizer unasked, and may count epochs, so it is not read.
-    """
-    if theirs.scheduler is None or not own_scheduler:
-        if step is None:
-            report.say("saved has no step count, so a schedule would not resume. Pass step=.")
-        return step, step
-    reached = number(_counting(theirs.scheduler), "last_epoch")
-    if not 0 <= reached < 2**31:
-        raise ValueError(f"The scheduler's last_epoch is {reached}, which is no number of steps.")
-    reached = int(reached)
-    if step is not None and reached < step:
-        report.say(
-            f"The scheduler is at {reached}, behind the optimizer's {step} steps. If it counts "
-            "epochs, leave it out, since our schedules count steps."
-        )
-    return reached if step is None else step, reached
-
-
 def with_rates(
-    new: Theirs, found: Match, opt_state: Tree, rates: Rates | None, report: Report
+    found: Match, opt_state: Tree, step: int, rates: Rates | None, report: Report
 ) -> Theirs:
-    """Returns their groups and their scheduler, set for the next step."""
-    step = _native.steps_taken(_native.arrays_of(opt_state))
-    scheduler = new.scheduler
+    """Returns the template, with its groups and its scheduler set for the next step."""
+    like = found.theirs
     plateaus = search.find(opt_state, PlateauState)
     scale = float(plateaus[0].state.scale) if plateaus else 1.0
     if rates is None:
-        if scheduler is not None or any(_may_be_stale(x, found, scale, step) for x in new.groups):
+        if like.scheduler or any(_may_be_stale(x, found, scale, step) for x in like.groups):
             report.say(
-                "The export keeps the learning rate of like, since a state does not say what the "
-                "next rate is. Pass learning_rate=, with your rate or schedule."
+                "The learning rate of like may be out of date, and a state does not say what the "
+                "next one is. Pass learning_rate=, with your rate or schedule."
             )
-        return new
-    if not new.groups and scheduler is None:
-        raise ValueError(
-            "learning_rate needs a like that holds a rate: with groups or a scheduler."
-        )
+        return like
+    if not like.groups and like.scheduler is None:
+        raise ValueError("learning_rate needs a like that has groups or a scheduler.")
+
     next_rates = []
-    for rate in _each(rates, new.groups):
+    for rate in _each(rates, like.groups):
         schedule = check_schedule("learning_rate", rate)
         next_rates.append(scale * float(schedule(jnp.int32(step))))
     groups = []
-    for i, group in enumerate(new.groups):
-        next_rates[i] *= _settings.rate_divisor(group.settings, step)
-        groups.append(Group(group.names, {**group.settings, "lr": next_rates[i]}))
-    if scheduler is not None:
-        scheduler = _scheduler_at(scheduler, step, next_rates)
-    return dataclasses.replace(new, groups=groups, scheduler=scheduler)
-
-
-def _scheduler_at(scheduler: Settings, step: int, rates: list[float]) -> Settings:
-    """Returns a scheduler's state as it would be at this step. It gets no key that it lacks."""
-    if "_schedulers" in _counting(scheduler):
-        raise ValueError("A scheduler made of others cannot be set. Leave it out, and step it.")
-    changes = {"_step_count": step + 1, "_last_lr": rates, "last_lr": rates[0]}
-    if "T_cur" in scheduler:
-        changes |= _place_in_cycle(scheduler, step)
-    return {key: changes.get(key, x) for key, x in scheduler.items()} | {"last_epoch": step}
+    for i, (names, settings) in enumerate(like.groups):
+        next_rates[i] *= _settings.rate_divisor(settings, step)
+        groups.append(Group(names, {**settings, "lr": typed_as(settings.get("lr"), next_rates[i])}))
+    scheduler = like.scheduler and _schedulers.moved_to(step, next_rates, found)
+    return dataclasses.replace(like, groups=groups, scheduler=scheduler)
 
 
 def with_scaler(new: Theirs, opt_state: Tree, report: Report) -> Theirs:
@@ -96,7 +60,7 @@ def with_scaler(new: Theirs, opt_state: Tree, report: Report) -> Theirs:
         last = int(number(new.scaler, "growth_interval")) - 1
         own["_growth_tracker"] = min(own["_growth_tracker"], last)
         return dataclasses.replace(new, scaler={**new.scaler, **own})
-    report.say("opt_state has no dynamic loss scale, so the scaler of like stays as it is.")
+    report.say("opt_state has no dynamic loss scale to put into the scaler. Leave that out.")
     return new
 
 
@@ -105,7 +69,7 @@ def with_loss_scale(opt_state: T, scaler: Settings | None, report: Report) -> T:
     if not scaler:
         return opt_state
     if not search.find(opt_state, LossScaleState):
-        report.say("opt_state has no dynamic loss scale, so the saved scaler is left out.")
+        report.say("opt_state has no dynamic loss scale to take the scaler. Leave that out.")
         return opt_state
     scale = np.asarray(number(scaler, "scale"))
     good = np.asarray(number(scaler, "_growth_tracker"))
@@ -121,16 +85,6 @@ def with_loss_scale(opt_state: T, scaler: Settings | None, report: Report) -> T:
         )
 
     return search.rewrite(opt_state, LossScaleState, fill)
-
-
-def _place_in_cycle(scheduler: Settings, step: int) -> dict[str, int]:
-    """`CosineAnnealingWarmRestarts` goes by the length of its cycle and its step in that."""
-    length = int(number(scheduler, "T_0"))
-    growth = int(number(scheduler, "T_mult"))
-    while growth > 1 and step >= length:
-        step = step - length
-        length = length * growth
-    return {"T_cur": step % length, "T_i": length}
 
 
 def _may_be_stale(group: Group, found: Match, scale: float, step: int) -> bool:
@@ -158,9 +112,3 @@ def _each(rates: Rates, groups: Sequence[Group]) -> Sequence[optax.ScalarOrSched
     if len(firsts) > 1:
         raise ValueError("Their groups have different rates. Give learning_rate one for each.")
     return [rates] * count
-
-
-def _counting(scheduler: Settings) -> Settings:
-    if "best" in scheduler:
-        raise ValueError("A scheduler that waits for a plateau counts no steps. Leave it out.")
-    return scheduler

@@ -11,27 +11,18 @@ and gives it the step count. The moments of `c` come from their `holder`, the sa
 """
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from optaxx._state.classes import DEFERRED
 from optaxx._state.classes.sparse import Settled
-from optaxx.interop import _names
-from optaxx.interop._arrays import whole_number
+from optaxx.interop import _fitting, _names
+from optaxx.interop._arrays import whole_number, with_axes_of
 from optaxx.interop._layouts import Arrays
 from optaxx.interop._names import Index, StateName, ValueNames
 
 _DEFERRED = [kind.__name__.removesuffix("State") for kind in DEFERRED]
-
-
-class _Kinship(NamedTuple):
-    """The reasons to take a saved state for a new one's earlier self, strongest first."""
-
-    tables_behind: int  # The new state's tables to which the saved one still owes steps.
-    shared_weights: int
-    same_name: bool
 
 
 class Export:
@@ -47,9 +38,14 @@ class Export:
         self.arrays = arrays
         self.index = _names.index(arrays)
         self.behind = {state: self._tables_behind(state) for state in self.index}
-        self._wanted = wanted
         self._old_weights = _weights_by_scope(self.index)
         self._new_weights = _weights_by_scope(wanted)
+
+    def is_of_another_model(self) -> bool:
+        """Whether both optimizers have state for some weights, but for none in common."""
+        old = set().union(*self._old_weights.values())
+        new = set().union(*self._new_weights.values())
+        return bool(old and new) and old.isdisjoint(new)
 
     def of_kind(self, state: StateName) -> list[StateName]:
         """Returns the saved states of the same class, in any group."""
@@ -92,34 +88,35 @@ class Export:
         if a == b:
             return True
         for field in fields:
-            if not np.array_equal(np.asarray(self.get(a, field)), np.asarray(self.get(b, field))):
+            first, second = (np.asarray(self.get(state, field)) for state in (a, b))
+            if not np.array_equal(with_axes_of(first, second.shape), second):
                 return False
         return True
 
-    def rate_count(self, state: StateName) -> int | None:
+    def rate_count(self, state: StateName) -> int:
         """Returns a deferred optimizer's step. It ends its chain, so its rate is the last there."""
         rates = []
         for other in self.index:
             if other.scope == state.scope and other.class_name == "LearningRate":
                 rates.append(other)
         last = max(rates, key=lambda rate: rate.number, default=None)
-        return whole_number(self.get(last, "count"))
+        count = whole_number(self.get(last, "count"))
+        if count is None:
+            raise _fitting.damaged(f"{state.scope}LearningRate.count is missing or is no count")
+        return count
 
     def settled(self, state: StateName) -> Settled | None:
         """Returns when all of a deferred optimizer's rows were last current, if that was saved."""
         stored = whole_number(self.get(state, "settled_at"))
         return None if stored is None else Settled(jnp.int32(stored))
 
-    def _kinship(self, old: StateName, new: StateName) -> _Kinship:
+    def _kinship(self, old: StateName, new: StateName) -> tuple[int, bool]:
+        """Returns how many weights the two have in common, and whether they have the same name."""
         old_weights = self._old_weights[old.scope]
         new_weights = self._new_weights[new.scope]
         shared = old_weights & new_weights
         has_another_groups_label = new.scope and old_weights and new_weights and not shared
-        return _Kinship(
-            tables_behind=len(self.behind[old] & self._wanted[new].keys()),
-            shared_weights=len(shared),
-            same_name=old == new and not has_another_groups_label,
-        )
+        return len(shared), old == new and not has_another_groups_label
 
     def _own_fields(self, a: StateName, b: StateName) -> set[str]:
         """Returns the fields of either state that belong to no weight."""
@@ -130,20 +127,11 @@ class Export:
             return set()
         count = self.rate_count(state)
         settled = self.settled(state)
-        if count is not None and settled is not None and settled.count() == count:
+        if settled is not None and settled.count() == count:
             return set()
 
-        behind = set()
-        for path in self.index[state]:
-            stamps = self.get(state, "since", path)
-            if stamps is not None and stamps.ndim:
-                is_behind = (stamps != count).any()
-            else:  # A table with no stamps is damaged, and may be behind as well.
-                moments = [self.get(state, slot, path) for slot in ("mu", "trace")]
-                is_behind = any(x is not None and x.ndim for x in moments)
-            if is_behind:
-                behind.add(path)
-        return behind
+        stamps = {path: np.asarray(self.get(state, "since", path)) for path in self.index[state]}
+        return {path for path, x in stamps.items() if x.ndim and np.any(x != count)}
 
 
 def _weights_by_scope(index: Index) -> Mapping[str, set[str]]:

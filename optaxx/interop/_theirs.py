@@ -2,17 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
+
+from optaxx.interop._arrays import tensor_shape
 
 Settings: TypeAlias = Mapping[str, object]
 Saved: TypeAlias = Settings | Sequence[Settings]
-Names: TypeAlias = (
-    Mapping[str, str] | Mapping[int, str] | Sequence[str] | Callable[[str], str] | None
-)
+Names: TypeAlias = Mapping[str, str] | Sequence[str] | Callable[[str], str] | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Some of their parameters, by name, and settings such as `lr` and `betas`."""
 
     names: list[str]
@@ -38,3 +37,9 @@ def number(settings: Settings, key: str, default: float | None = None) -> float:
         return float(cast(float, value))
     except (TypeError, ValueError) as error:
         raise ValueError(f"Their {key!r} must be a number, got {value!r}.") from error
+
+
+def typed_as(old: object, value: float) -> object:
+    """Returns a new setting as a tensor if the old was one, as a compiled step needs it to be."""
+    new_full = getattr(old, "new_full", None)
+    return new_full(tensor_shape(old), value) if new_full else value

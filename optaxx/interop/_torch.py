@@ -1,6 +1,7 @@
 """The forms in which PyTorch saves an optimizer, and a whole run."""
 
 import collections
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TypedDict, cast
@@ -8,8 +9,9 @@ from typing import TypedDict, cast
 import numpy as np
 
 from optaxx._trees import paths
+from optaxx.interop import _shards
 from optaxx.interop._arrays import is_sparse_tensor, named_array, require_fit, tensor_shape
-from optaxx.interop._theirs import Group, Names, Saved, Settings, Theirs
+from optaxx.interop._theirs import Group, Names, Saved, Settings, Theirs, number, typed_as
 
 _PARTS: tuple[str, ...] = ("optimizer", "scheduler", "scaler")
 
@@ -41,13 +43,16 @@ def read(saved: Saved, names: Names) -> Theirs:
     groups = []
     arrays = {}
     for optimizer in optimizers:
-        label_of = {}  # Each optimizer numbers its own parameters. JSON makes the numbers strings.
+        # Each optimizer numbers its own parameters. JSON makes the numbers strings.
+        state = {str(key): slots for key, slots in optimizer["state"].items()}
+        by_name = {}
         for settings in optimizer["param_groups"]:
-            own = {str(number): next(upcoming) for number in _ids(settings)}
+            own = {str(key): next(upcoming) for key in _ids(settings)}
             groups.append(Group(list(own.values()), settings))
-            label_of |= own
-        for number, slots in optimizer["state"].items():
-            name = label_of.get(str(number), number)
+            for key in filter(state.get, own):
+                # The fused optimizers of Apex and TransformerEngine keep the step in the group.
+                by_name[own[key]] = {"step": settings.get("step"), **state.pop(key)}
+        for name, slots in (by_name | state).items():
             arrays |= {f"{name}.{slot}": x for slot, x in slots.items() if x is not None}
     return Theirs(arrays, groups, scheduler, scaler)
 
@@ -72,8 +77,8 @@ def _as_tensors(new: Theirs, old: Theirs, weights: Settings) -> dict[str, dict[s
         model = old.arrays.get(key)
         if array.ndim == 1 and tensor_shape(model) == (len(array), 1):
             array = array[:, None]
-        if slot != "step":
-            model = weights.get(name, model)
+        if slot != "step" and model is None:
+            model = weights.get(name)
         slots[name][slot] = _tensor(array, model)
     return slots
 
@@ -83,13 +88,16 @@ def _as_optimizer(new: Theirs, slots: dict[str, dict[str, object]], run: Setting
     upcoming = iter(new.groups)
     optimizers: list[_StateDict] = []
     for old in _optimizers(run):
-        groups = [next(upcoming) for _ in old["param_groups"]]
-        state = {}
-        for group in groups:
-            for number, name in zip(_ids(group.settings), group.names, strict=True):
+        optimizer: _StateDict = {"state": {}, "param_groups": []}
+        for names, settings in itertools.islice(upcoming, len(old["param_groups"])):
+            if "step" in settings:
+                step = max((number(new.arrays, f"{name}.step", 0) for name in names), default=0)
+                settings = {**settings, "step": typed_as(settings["step"], int(step))}
+            optimizer["param_groups"].append(settings)
+            for key, name in zip(_ids(settings), names, strict=True):
                 if name in slots:
-                    state[number] = slots.pop(name)
-        optimizers.append({"state": state, "param_groups": [group.settings for group in groups]})
+                    optimizer["state"][key] = slots.pop(name)
+        optimizers.append(optimizer)
     require_fit([], [f"{name}.{slot}" for name in slots for slot in slots[name]], [])
 
     forms = run["optimizer"]
@@ -99,12 +107,18 @@ def _as_optimizer(new: Theirs, slots: dict[str, dict[str, object]], run: Setting
 
 
 def _as_run(saved: Saved) -> Settings:
-    if not isinstance(saved, Mapping) or "optimizer" not in saved:
+    if not isinstance(saved, Mapping):
         return {"optimizer": saved}
-    others = [key for key in saved if key not in _PARTS]
-    if others:
-        raise ValueError(f"A run's parts are {paths.preview(_PARTS)}, got {paths.preview(others)}.")
-    return saved
+    if "optimizer" in saved and saved.keys() <= set(_PARTS):
+        return saved
+    for key, value in saved.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if key == "optimizer" or (isinstance(first, Mapping) and "param_groups" in first):
+            raise ValueError(
+                f"This is a whole checkpoint. Pass its entry [{key!r}], or a dictionary that has "
+                f"no other keys than {paths.preview(_PARTS)}."
+            )
+    return {"optimizer": saved}
 
 
 def _companion(run: Settings, part: str) -> Settings | None:
@@ -152,8 +166,8 @@ def _in_form(x: _StateDict, form: Settings) -> Settings:
     for name, slots in x["state"].items():
         key_of = {slot: key for key, slot in torch_names(old.get(name, {})).items()}
         state[name] = {key_of.get(slot, slot): tensor for slot, tensor in slots.items()}
-        if any(key != slot for slot, key in key_of.items()) and "step" not in key_of:
-            state[name].pop("step", None)  # A fused table has no place for it.
+        if key_of and "step" not in key_of:
+            state[name].pop("step", None)  # A fused optimizer keeps it elsewhere.
     if "param_groups" in form:
         return {"state": state, "param_groups": x["param_groups"]}
     return {**form, "state": state}
@@ -186,8 +200,6 @@ def _labels(groups: list[Settings], names: Names) -> Sequence[str]:
                 f"names must list the optimizer's {len(ids)} parameters, got {names!r}."
             )
         return names
-    if isinstance(names, Mapping) and names and all(isinstance(key, int) for key in names):
-        return [cast(Mapping[object, str], names).get(i, str(i)) for i in ids]
     if all(isinstance(i, str) for i in ids):  # As in a distributed checkpoint.
         return [str(i) for i in ids]
     given = [x for g in groups for x in cast(list[str], g.get("param_names", ()))]
@@ -210,8 +222,11 @@ def _nested(flat: Settings) -> _StateDict:
         part, _, rest = key.partition(".")
         name, _, slot = rest.rpartition(".")
         parts[part][name][slot] = value
-    groups = [{**x, "params": [name]} for name, x in parts["param_groups"].items()]
-    return {"state": dict(parts["state"]), "param_groups": [*groups]}
+    # Each parameter has a copy of its group's settings.
+    groups: list[Settings] = []
+    for settings, members in itertools.groupby(parts["param_groups"], parts["param_groups"].get):
+        groups.append({**(settings or {}), "params": list(members)})
+    return {"state": dict(parts["state"]), "param_groups": groups}
 
 
 def _flattened(x: _StateDict) -> Settings:
@@ -220,8 +235,8 @@ def _flattened(x: _StateDict) -> Settings:
     for name, slots in x["state"].items():
         flat |= {f"state.{name}.{slot}": tensor for slot, tensor in slots.items()}
     for group in x["param_groups"]:
-        name = _ids(group)[0]
-        flat |= {f"param_groups.{name}.{key}": group[key] for key in group if key != "params"}
+        for name in _ids(group):
+            flat |= {f"param_groups.{name}.{key}": group[key] for key in group if key != "params"}
     return flat
 
 
@@ -232,13 +247,13 @@ def _tensor(x: np.ndarray, model: object) -> object:
     if torch is None:
         return x
     tensor = torch.from_numpy(x)
-    if (
-        isinstance(model, torch.Tensor)
-        and tensor_shape(model) == x.shape
-        and not is_sparse_tensor(model)
-    ):
-        return torch.empty_like(model, dtype=tensor.dtype, device="cpu").copy_(tensor)
-    return tensor
+    if not isinstance(model, torch.Tensor) or tensor_shape(model) != x.shape:
+        return tensor
+    if (split := _shards.split_like(tensor, model)) is not None:
+        return split
+    if is_sparse_tensor(model):
+        return tensor
+    return torch.empty_like(model, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
 # The names that TorchRec gives to the slots of a fused table.

@@ -1,5 +1,7 @@
 """Each layer is stepped as a model of its own."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,14 +54,44 @@ def test_it_gives_a_stock_rule_what_stacked_gives_ours():
 @pytest.mark.parametrize("convention", ["optaxx", "torch"])
 def test_a_run_moves_to_it_and_back(rule, convention):
     def moved(state, tx, params):
-        saved = export_state(state, params, convention)
-        return import_state(saved, tx.init(params), params, convention, strict=False)
+        options = {"transpose": False} if convention == "torch" else {}
+        saved = export_state(state, params, convention, **options)
+        return import_state(saved, tx.init(params), params, convention, strict=False, **options)
 
     by_layer = ox.per_layer(rule, "layers")
     params, state = h.run(rule, PARAMS, GRADS[:2])
     params, state = h.run(by_layer, params, GRADS[2:3], moved(state, by_layer, params))
     params, _ = h.run(rule, params, GRADS[3:], moved(state, rule, params))
     h.assert_close(params, h.run(rule, PARAMS, GRADS)[0])
+
+
+class TicksState(NamedTuple):
+    ticks: jax.Array
+
+
+def _tick(updates, state, params=None):
+    return optax.tree.scale(1 / (1 + state.ticks), updates), TicksState(state.ticks + 1)
+
+
+WHOLE_STATES = {
+    "average": ox.average_weights(ox.adamw(0.1), 0.5),
+    "lookahead": ox.lookahead(ox.adamax(0.1), sync_period=3),
+    "stock average": optax.chain(optax.lion(0.1), optax.ema(0.5)),
+    "injected": optax.inject_hyperparams(optax.adam)(optax.linear_schedule(0.1, 0, 9)),
+    "a user's own count": optax.GradientTransformation(lambda _: TicksState(jnp.int32(0)), _tick),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_STATES)
+def test_all_of_our_own_state_moves_to_it_and_back(name):
+    rule = WHOLE_STATES[name]
+    by_layer = ox.per_layer(rule, "layers")
+    params, state = PARAMS, rule.init(PARAMS)
+    for tx, grads in (rule, GRADS[:2]), (by_layer, GRADS[2:3]), (rule, GRADS[3:]):
+        saved = export_state(state, params, "optaxx")
+        state = import_state(saved, tx.init(params), params, "optaxx", strict=False)
+        params, state = h.run(tx, params, grads, state)
+    h.assert_close((params, state), h.run(rule, PARAMS, GRADS))
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,8 @@ def test_each_outcome_is_right_or_names_the_array(row):
             restored, said = attempt(damaged, template, params, strict=strict)
             case = name, how, strict, said
             if restored is None:
-                assert name in said, case
+                is_behind = f"{parts(name)[2]!r} are behind" in said
+                assert name in said or is_named(name, said) or is_behind, case
                 continue
             got = export_state(restored, None, "optaxx")
             changed = {k for k in names if not same(got[k], good[k])}
@@ -133,18 +134,16 @@ def test_codes_are_never_read_without_their_scales(tx, lost):
     params, state = h.run(INT8, h.tree(), h.gradients(3))
     saved = {k: x for k, x in export_state(state, params, "optaxx").items() if k != lost}
     restored, said = attempt(saved, tx.init(params), params, strict=False)
-    assert re.search(r"afresh, since Adam..u/table has.*: 'table' in Adam.mu, Adam.nu", said)
-    assert abs(jax.jit(tx.update)(params, restored, params)[0]["table"]).max() <= 0.1001
+    assert restored is None and re.search("damaged: Adam..u/table has", said)
 
 
 @pytest.mark.parametrize("tx", [ox.adam(0.1), optax.adam(0.1), ox.deferred_adam(0.1)])
-def test_moments_start_afresh_with_their_count(tx):
+def test_moments_are_never_read_without_their_count(tx):
     params, state = h.run(tx, h.tree(), h.gradients(3))
     saved = export_state(state, params, "optaxx")
     del saved[name := next(k for k in saved if k.endswith("Adam.count"))]
     restored, said = attempt(saved, tx.init(params), params, strict=False)
-    assert f"afresh, since {name} is missing" in said
-    h.assert_close(*(h.run(tx, params, [params], x)[0] for x in (restored, tx.init(params))))
+    assert restored is None and f"damaged: {name} is missing" in said
 
 
 @pytest.mark.parametrize("convert", [through_json, through_npz])
@@ -166,8 +165,9 @@ def test_a_count_that_does_not_fit_32_bits_is_refused():
 
 @pytest.mark.parametrize("nu", [None, np.ones(1, "float32"), np.ones(2, int)])
 def test_foreign_moments_are_kept_only_together(nu):
-    tx, w = ox.adamax(), {"w": jnp.ones(2)}
-    saved = {"Accl1___w": np.ones(2), "Step___w": 3} | ({} if nu is None else {"Accl2___w": nu})
+    tx, w = ox.adamax(), dict.fromkeys("vw", jnp.ones(2))
+    saved = dict.fromkeys(["Accl1___v", "Accl2___v", "Accl1___w"], np.ones(2)) | {"Step___w": 3}
+    saved |= {} if nu is None else {"Accl2___w": nu}
     state, said = attempt(saved, tx.init(w), w, "popart", strict=False)
     assert "afresh: Accl1___w, Accl2___w" in said
     assert not optax.tree.get(state, "mu")["w"].any()

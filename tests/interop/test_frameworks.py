@@ -161,6 +161,9 @@ def test_paddles_second_optimizer_in_float64_after_many_steps(rule, x64):
     assert f"{w.name}_moment1_1" in saved
     state = import_state(saved, ox.adam().init(params), params, "paddle")
     assert ox.metrics(state)["step"] == 21_000
+    with pytest.raises(ValueError, match="at 0, but the optimizer at step 21000"):
+        export_state(state, params, "paddle", like=saved, learning_rate=rate)
+    saved["LR_Scheduler"]["last_epoch"] = 21_000
     out = export_state(state, params, "paddle", like=saved, learning_rate=rate)
     assert out.keys() == saved.keys()
     assert out["LR_Scheduler"] == {"last_epoch": 21_000, "last_lr": pytest.approx(rate(21_000))}

@@ -73,7 +73,7 @@ def test_an_import_raises_a_marked_moment_to_a_typical_one(name, saved_by_0_2):
     assert any((x < 0).any() for key, x in saved.items() if ".nu/" in key)
 
     state = import_state(saved, tx.init(weights), weights, "optaxx")
-    moments = export_state(ox.catch_up(weights, state)[1], weights, "torch")
+    moments = export_state(ox.catch_up(weights, state)[1], weights, "torch", transpose=False)
     h.assert_close(moments["new.exp_avg_sq"], moments["old.exp_avg_sq"].mean(), 0.01)
     _, steps = steps_of(tx, state, weights, 0.01, 100)
     assert steps["new"].min() > 0.1 and steps["new"].max() < 1.05
@@ -82,7 +82,7 @@ def test_an_import_raises_a_marked_moment_to_a_typical_one(name, saved_by_0_2):
 @pytest.mark.parametrize("name", ["adam", "int8", "deferred"])
 def test_a_marked_state_that_is_restored_as_it_is_trains_on(name, saved_by_0_2):
     tx, weights = marked.OPTIMIZERS[name], marked.WEIGHTS
-    moments = export_state(saved_by_0_2[name], weights, "torch")
+    moments = export_state(saved_by_0_2[name], weights, "torch", transpose=False)
     _, steps = steps_of(tx, saved_by_0_2[name], weights, 0.01, 200)
     expected = adam_in_numpy(abs(moments["new.exp_avg_sq"]).mean(), 2001, 0.01, 200)
     h.assert_close(steps["new"][50:].mean(1), expected[50:], 0.05)

@@ -41,7 +41,7 @@ def test_an_underflowed_power_gives_way_to_the_other_or_to_the_user():
     saved = export_state(adamax, W, "paddle")
     with pytest.raises(ValueError, match="underflowed"):
         import_state(saved, adamax, W, "paddle")
-    assert ox.metrics(import_state(saved, adamax, W, "paddle", step=5))["step"] == 5
+    assert ox.metrics(import_state(saved, adamax, W, "paddle", step=1999))["step"] == 1999
 
 
 def test_steps_that_disagree_or_are_absent():
@@ -52,13 +52,13 @@ def test_steps_that_disagree_or_are_absent():
         import_state(saved, state, params, "torch")
     assert ox.metrics(import_state(saved, state, params, "torch", step=3))["step"] == 3
     state = ox.sgd(0.1, 0.9).init(params)
-    with pytest.warns(match="no step count"):
+    with pytest.raises(ValueError, match=r"no step count.*Pass step="):
         import_state(export_state(state, params, "torch"), state, params, "torch")
 
 
 def test_paddles_powers_show_other_betas():
     saved = export_state(at_step(9, ox.adam(b2=0.95)), W, "paddle")
-    with pytest.warns(UserWarning, match="beta of 0.95, but ours is 0.999"):
+    with pytest.raises(ValueError, match=r"not our betas' at step 9.*b2="):
         import_state(saved, ADAM, W, "paddle", step=9)
 
 
@@ -66,9 +66,12 @@ def test_state_that_a_convention_cannot_hold_is_named():
     params, groups = h.tree(0, jnp.float16), [{"mask": "bias", "other": True}]
     rule = ox.param_groups(lambda other=False: optax.rmsprop(0.1) if other else ox.adam(), groups)
     state = ox.dynamic_loss_scale(ox.master_weights(ox.lookahead(rule))).init(params)
-    with pytest.warns(UserWarning, match="loss scale.*master weights.*slow weights.*ScaleByRms"):
-        saved = export_state(state, params, "torch")
-    with pytest.warns(UserWarning, match="cannot fill ScaleByRmsState"):
+    lost = "loss scale.*master weights.*slow weights.*ScaleByRms"
+    with pytest.raises(ValueError, match=f"{lost}.*strict=False"):
+        export_state(state, params, "torch")
+    with pytest.warns(UserWarning, match=lost):
+        saved = export_state(state, params, "torch", strict=False)
+    with pytest.raises(ValueError, match="cannot fill ScaleByRmsState"):
         import_state(saved, state, params, "torch")
 
 
@@ -88,8 +91,20 @@ def test_everything_that_does_not_fit_is_in_one_error():
         "  missing: Accl2___w",
         "  surplus: Accl1___x",
         "  misshapen: Accl1___w is float64[3, 2], not float[2, 3] (see transpose)",
-        "To take only what fits, pass strict=False.",
+        "No parameter fits. Check names= and the rule.",
     ]
+
+
+@pytest.mark.parametrize("convention", ["optaxx", "torch", "paddle", "popart"])
+def test_strict_false_is_advised_only_if_something_fits_and_raises_otherwise(convention):
+    saved = export_state(at_step(3), W, convention)
+    grown, renamed = W | {"b": jnp.ones(2)}, {"v": W["w"]}
+    with pytest.raises(ValueError, match="strict=False"):
+        import_state(saved, ox.adam().init(grown), grown, convention)
+    for strict in True, False:
+        with pytest.raises(ValueError, match="fit") as error:
+            import_state(saved, ox.adam().init(renamed), renamed, convention, strict=strict)
+        assert "strict" not in str(error.value)
 
 
 @pytest.mark.parametrize("make", models.MODELS)

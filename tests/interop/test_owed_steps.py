@@ -22,10 +22,13 @@ def moved(state, tx, params, message=None):
     load = functools.partial(import_state, export_state(state, None, "optaxx"), tx.init(params))
     if message is None:
         return load(params, "optaxx", strict=False)
-    with pytest.warns(UserWarning, match=message) as said:
-        state = load(params, "optaxx", strict=False)
-    assert "catch_up" in message or not any("catch_up" in str(x.message) for x in said)
-    return state
+    with pytest.warns(UserWarning, match=message):
+        return load(params, "optaxx", strict=False)
+
+
+def assert_is_refused(state, tx, params, tables="''"):
+    with pytest.raises(ValueError, match=f"weights of {tables} are behind.*catch_up"):
+        moved(state, tx, params)
 
 
 def train(tx, w, state, steps):
@@ -56,11 +59,8 @@ def test_a_state_of_version_1_keeps_its_order_of_turns_until_all_are_current(tx)
     w, state = train(tx, w := jnp.ones(4096), as_version_1(tx.init(w)), 1000)
     np.testing.assert_array_equal(state.since[""][2:2000], np.arange(2, 2000) // 2 + 1)
     assert ox.metrics(state)["steps_behind"] == 1000
-    with pytest.warns(UserWarning, match="resized"):
-        moved(state, tx, jnp.ones(9000), "'' are behind.*catch_up")
-        import_state(
-            export_state(state, w, "optaxx"), tx.init(w[:4000]), None, "optaxx", strict=False
-        )
+    assert_is_refused(state, tx, jnp.ones(9000))
+    moved(state, tx, w[:4000], "resized")
     w, state = ox.catch_up(*train(tx, w, state, 2500))
     h.assert_close(w[1:], (1 - 1e-4) ** 3500, 2e-3)
     w, state = train(tx, w, state, 10)
@@ -102,19 +102,16 @@ def test_regrouped_tables_are_paid_at_their_own_rates(old, new):
 @pytest.mark.parametrize(
     ("new", "lost"), [(ox.deferred_adam(0.01), "'a'"), (ox.lazy(ox.adam()), "'a', 'b'.* 'c'")]
 )
-def test_steps_that_cannot_go_along_are_reported_and_never_misapplied(new, lost):
+def test_steps_that_cannot_go_along_are_refused(new, lost):
     w, state = behind(grouped(FAST_A))
-    with pytest.warns(UserWarning, match="differs"):
-        resumed = moved(state, new, w, f"weights of {lost} are behind.*catch_up")
-    np.testing.assert_array_equal(ox.catch_up(w, resumed)[0]["a"], w["a"])
+    assert_is_refused(state, new, w, lost)
     moved(ox.catch_up(w, state)[1], new, w, "differs")
 
 
-def test_new_columns_of_rows_that_are_behind_are_reported():
+def test_new_columns_of_rows_that_are_behind_are_refused():
     tx, w = RULES[0], jnp.ones((300, 2))
     state = h.run(tx, w, [ox.IndexedSlices([0], w[:1], w.shape)])[1]
-    with pytest.warns(UserWarning, match="resized"):
-        moved(state, tx, jnp.ones((300, 3)), "new columns.*catch_up")
+    assert_is_refused(state, tx, jnp.ones((300, 3)))
 
 
 def test_reordered_groups_keep_their_injected_rates():
@@ -149,7 +146,6 @@ def test_a_run_can_move_to_stacked(make):
 def test_a_stack_whose_tables_grow_cannot_keep_the_steps_that_it_is_owed():
     tx = ox.deferred_adam(0.1, stacked=True)
     stack, state = on_a_stack(tx, jnp.ones((2, 3, 1)))
-    with pytest.warns(UserWarning, match="resized"):
-        moved(state, tx, jnp.ones((2, 5, 1)), "call catch_up")
+    assert_is_refused(state, tx, jnp.ones((2, 5, 1)))
     moved(state, tx, jnp.ones((3, 3, 1)), "resized")
     moved(ox.catch_up(stack, state)[1], tx, jnp.ones((2, 5, 1)), "resized")

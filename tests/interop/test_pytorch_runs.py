@@ -126,22 +126,24 @@ def test_strides_follow_the_templates_state_too():
     run.train(range(1))
     params, like = jax.tree.map(jnp.array, weights_of(run.model)), run.saved()["optimizer"]
     state = ox.adam().init(params)
-    out = export_state(state, params, "torch", like=like, names=run.names, learning_rate=0.1)
+    out = export_state(
+        state, params, "torch", like=like, names=run.names, learning_rate=0.1, transpose=False
+    )
     assert (
         out["state"][0]["exp_avg"].stride() == like["state"][0]["exp_avg"].stride() != (12, 4, 2, 1)
     )
 
 
 @pytest.mark.parametrize("library", [ox, optax])
-def test_the_rate_is_right_or_said_to_be_unknown(library):
+def test_the_rate_is_right_or_is_asked_for(library):
     rate, like = optax.linear_schedule(1.0, 0, 10), trained(lr=1.0)[1].state_dict()
     state = after(library.adam(rate), 8)
-    with pytest.warns(UserWarning, match="Pass learning_rate="):
+    with pytest.raises(ValueError, match="Pass learning_rate="):
         export_state(state, PARAMS, "torch", like=like)
     out = export_state(state, PARAMS, "torch", like=like, learning_rate=rate)
     assert out["param_groups"][0]["lr"] == pytest.approx(0.2)
     assert like["param_groups"][0]["lr"] == 1
-    export_state(after(library.adam(1.0), 8), PARAMS, "torch", like=like)  # No warning.
+    export_state(after(library.adam(1.0), 8), PARAMS, "torch", like=like)
 
 
 def test_groups_with_different_rates_need_one_each():
@@ -150,14 +152,6 @@ def test_groups_with_different_rates_need_one_each():
         export_state(ADAM, PARAMS, "torch", like=like, learning_rate=0.5)
     out = export_state(ADAM, PARAMS, "torch", like=like, learning_rate=[0.5, lambda t: 0.25])
     assert [group["lr"] for group in out["param_groups"]] == [0.5, 0.25]
-
-
-def test_other_betas_give_a_warning_with_both():
-    saved, both = trained(betas=(0.9, 0.95))[1].state_dict(), r"\(0.9, 0.95\).*\(0.9, 0.999\)"
-    with pytest.warns(UserWarning, match=both):
-        import_state(saved, ADAM, PARAMS, "torch")
-    with pytest.warns(UserWarning, match=both):
-        export_state(ADAM, PARAMS, "torch", like=saved)
 
 
 @pytest.mark.parametrize("flattened", [False, True])
@@ -182,7 +176,10 @@ def test_a_state_that_went_through_json():
 def test_a_parameter_that_never_had_a_gradient():
     saved = trained(loss=lambda layer: layer.weight.sum())[1].state_dict()
     saved["state"][0]["step"] += 5000
-    state = import_state(saved, ADAM, PARAMS, "torch")
+    with pytest.raises(ValueError, match=r"'bias' never had a gradient.*strict=False"):
+        import_state(saved, ADAM, PARAMS, "torch")
+    with pytest.warns(UserWarning, match="never had a gradient"):
+        state = import_state(saved, ADAM, PARAMS, "torch", strict=False)
     moments = export_state(state, PARAMS, "torch")
     assert not moments["bias.exp_avg"].any()
     h.assert_close(moments["bias.exp_avg_sq"], saved["state"][0]["exp_avg_sq"].mean().item())
@@ -280,10 +277,80 @@ def test_a_layout_that_cannot_be_undone_raises(layout, message):
 @pytest.mark.parametrize(
     ("part", "message"),
     [
-        ({"scheduler": {"last_epoch": 0}}, "counts epochs"),
+        ({"scheduler": {"last_epoch": 0}}, "count epochs"),
         ({"scaler": {"scale": 2.0}}, "no dynamic loss scale"),
     ],
 )
 def test_a_part_of_a_run_that_does_not_fit_is_named(part, message):
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         import_state({"optimizer": trained()[1].state_dict(), **part}, ADAM, PARAMS, "torch")
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 3)])
+def test_a_square_matrix_needs_a_word_on_its_layout(shape):
+    params = {"w": jnp.arange(np.prod(shape), dtype=float).reshape(shape)}
+    state = after(ox.adam(), 1, params)
+    saved = export_state(state, params, "torch", transpose=False)
+    with pytest.raises(ValueError, match=r"square 'w'.*layout=, or transpose="):
+        export_state(state, params, "torch")
+    with pytest.raises(ValueError, match="square 'w'"):
+        import_state(saved, state, params, "torch", strict=False)
+    turned = import_state(saved, state, params, "torch", layout=lambda x: {"w": x["w"].mT})
+    h.assert_close(optax.tree.get(turned, "mu")["w"], 0.1 * params["w"].mT)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("key", ["optimizer_state_dict", "optimizer_states", "optimizer"])
+def test_a_whole_checkpoint_is_refused_with_the_key_to_pass(key, strict):
+    layer, optimizer = trained()
+    entry = [optimizer.state_dict()] if key == "optimizer_states" else optimizer.state_dict()
+    checkpoint = {"epoch": 3, "state_dict": layer.state_dict(), "lr_schedulers": [], key: entry}
+    with pytest.raises(ValueError, match=rf"Pass its entry \['{key}'\]"):
+        import_state(checkpoint, ADAM, PARAMS, "torch", strict=strict)
+    assert ox.metrics(import_state(checkpoint[key], ADAM, PARAMS, "torch"))["step"] == 1
+
+
+@pytest.mark.parametrize("kind", [int, torch.tensor])
+def test_a_step_in_the_group_is_read_and_written(kind):
+    saved = trained()[1].state_dict()
+    saved["param_groups"][0]["step"] = kind(7)
+    for slots in saved["state"].values():
+        del slots["step"]
+    assert ox.metrics(import_state(saved, ADAM, PARAMS, "torch"))["step"] == 7
+    out = export_state(after(ox.adam(), 2), PARAMS, "torch", like=saved)
+    step = out["param_groups"][0]["step"]
+    assert step == 2 and type(step) is type(kind(7))
+    assert out["state"][0].keys() == saved["state"][0].keys()
+
+
+def test_a_rate_that_is_a_tensor_stays_one():
+    optimizer = trained(lr=torch.tensor(0.5))[1]
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    optimizer.step(), scheduler.step(), scheduler.step()
+    like = {"optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
+    out = export_state(after(ox.adam(), 2), PARAMS, "torch", like=like, learning_rate=0.25)
+    for rate in out["optimizer"]["param_groups"][0]["lr"], *out["scheduler"]["_last_lr"]:
+        assert isinstance(rate, torch.Tensor) and rate == 0.25
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize(("second", "rates"), [(0.1, 0.5), (0.2, [0.5, 0.25])])
+def test_a_flattened_checkpoint_has_one_rate_for_each_group(second, rates):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 1))
+    groups = [{"params": model[0].parameters()}, {"params": model[1].parameters(), "lr": second}]
+    optimizer = torch.optim.Adam(groups, 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step(), scheduler.step()
+    options = dcp.StateDictOptions(flatten_optimizer_state_dict=True)
+    flat = dcp.get_optimizer_state_dict(model, optimizer, options=options)
+
+    params = jax.tree.map(jnp.array, weights_of(model))
+    like = {"optimizer": flat, "scheduler": scheduler.state_dict()}
+    out = export_state(after(ox.adam(), 2, params), params, "torch", like=like, learning_rate=rates)
+    dcp.set_optimizer_state_dict(model, optimizer, out["optimizer"], options=options)
+    expected = np.broadcast_to(rates, 2).tolist()
+    assert [group["lr"] for group in optimizer.param_groups] == expected
+    assert out["scheduler"]["_last_lr"] == expected

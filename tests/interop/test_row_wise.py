@@ -132,3 +132,48 @@ def test_separate_tables_become_a_stack_and_go_back():
     state = import_state(saved, template, stack, "torch", step=2, **match)
     assert optax.tree.get(state, "sum_of_squares").tolist() == [[0, 1, 2], [3, 4, 5]]
     np.testing.assert_equal(export_state(state, stack, "torch", **match), saved)
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+    from tests.interop.test_frameworks import require
+
+    torch = require("torch")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield torch
+    torch.distributed.destroy_process_group()
+
+
+def as_dtensor(torch, x):
+    from torch.distributed import device_mesh, tensor
+
+    return tensor.distribute_tensor(x, device_mesh.init_device_mesh("cpu", (1,)), [tensor.Shard(0)])
+
+
+def as_sharded_tensor(torch, x):
+    from torch.distributed._shard import sharded_tensor as st
+
+    shards = [
+        st.Shard(x[a:b].clone(), st.ShardMetadata([a], [b - a], "rank:0/cpu"))
+        for a, b in ((2, 5), (0, 2))
+    ]
+    return st.init_from_local_shards(shards, *x.shape)
+
+
+@pytest.mark.parametrize("split", [as_dtensor, as_sharded_tensor])
+@pytest.mark.filterwarnings("ignore:Please use DTensor:FutureWarning")
+def test_torchrecs_slots_come_in_and_go_back_in_their_shards(split, one_process):
+    torch, tables = one_process, {"b": TABLES["b"]}
+    slot = split(torch, torch.tensor(SUMS["b"]))
+    saved = {"state": {KEY: {"b.momentum1": slot}}}
+    state = import_state(saved, TX.init(tables), tables, "torch", names=["b"], step=3)
+    h.assert_close(optax.tree.get(state, "sum_of_squares")["b"], SUMS["b"])
+
+    state = h.run(TX, tables, [tables], state)[1]
+    out = export_state(state, tables, "torch", like=saved, names=["b"])
+    assert type(out["state"][KEY]["b.momentum1"]) is type(slot)
+    for theirs, gain in (out, 1), (saved, 0):
+        back = import_state(theirs, TX.init(tables), tables, "torch", names=["b"], step=4)
+        h.assert_close(optax.tree.get(back, "sum_of_squares")["b"], SUMS["b"] + gain)

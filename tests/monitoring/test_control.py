@@ -20,7 +20,10 @@ REASONS = {"time_limit": ox.StopReason.TIME, "stop_bleu": ox.StopReason.SCORE}
 def test_recorded_runs(name):
     case = CASES[name]
     hyper = {"shrink_lr_no_best_tune_loss": 0, **case["hyper"]}  # The older commit lacks it.
-    control = ox.flags.control_from_args(argparse.Namespace(**hyper))
+    parser = argparse.ArgumentParser()
+    ox.flags.add_control_arguments(parser)
+    parser.set_defaults(**hyper)
+    control = ox.flags.control_from_args(parser.parse_args([]))
     state = control.wrap(ox.sgd(case["hyper"]["lr"])).init(jnp.ones(1))
     stop, stopped = control.stopping.init(), False
     for event in case["events"]:

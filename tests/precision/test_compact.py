@@ -270,12 +270,14 @@ def test_under_lazy_the_rows_get_the_dense_result_and_the_rest_stay():
 def test_an_export_is_decoded_and_an_import_encoded(make):
     w, grads = h.tree(0, shapes=SHAPES), [h.tree(i, shapes=SHAPES) for i in range(3)]
     small = ox.compact_state(wide := make(0.1))
-    exact, ours = (export_state(h.run(tx, w, grads)[1], w, "torch") for tx in (wide, small))
+    exact, ours = (
+        export_state(h.run(tx, w, grads)[1], w, "torch", transpose=False) for tx in (wide, small)
+    )
     for k, x in exact.items():
         assert np.linalg.norm(ours[k] - x) <= 0.1 * np.linalg.norm(x) or k.endswith("step")
-    imported = import_state(ours, small.init(w), w, "torch", step=3)
+    imported = import_state(ours, small.init(w), w, "torch", transpose=False, step=3)
     chex.assert_trees_all_equal_shapes_and_dtypes(imported, small.init(w))
-    h.assert_close(export_state(imported, w, "torch"), ours, 1 / 16, 1e-5)
+    h.assert_close(export_state(imported, w, "torch", transpose=False), ours, 1 / 16, 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(80, 64), (64, 80)])

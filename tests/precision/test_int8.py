@@ -103,7 +103,7 @@ def test_map_params_gives_the_codes_a_tree_like_the_weights(tx):
     params = {"w": jnp.ones(SHAPE), "b": jnp.ones(2)}
     state = h.run(tx, params, [params])[1]
     state = optax.tree.map_params(tx, jnp.multiply, state, {"w": False, "b": True})
-    moments = ox.interop.export_state(state, params, "popart")
+    moments = ox.interop.export_state(state, params, "popart", transpose=False)
     assert not moments["Accl1___w"].any() and moments["Accl1___b"] == pytest.approx(0.1)
 
 
@@ -156,14 +156,17 @@ def test_an_export_is_decoded_and_an_import_encoded(make):
     w, grads = h.tree(0, shapes=shapes), [h.tree(i, shapes=shapes) for i in range(3)]
     small, wide = make(0.1, state_dtype=jnp.int8), make(0.1)
     exact, ours = (
-        ox.interop.export_state(h.run(tx, w, grads)[1], w, "torch") for tx in (wide, small)
+        ox.interop.export_state(h.run(tx, w, grads)[1], w, "torch", transpose=False)
+        for tx in (wide, small)
     )
     chex.assert_trees_all_equal_shapes_and_dtypes(ours, exact)
     for k, x in exact.items():
         assert np.linalg.norm(ours[k] - x) <= 0.1 * np.linalg.norm(x)
-    imported = ox.interop.import_state(exact, small.init(w), w, "torch")
+    imported = ox.interop.import_state(exact, small.init(w), w, "torch", transpose=False)
     chex.assert_trees_all_equal_shapes_and_dtypes(imported, small.init(w))
-    h.assert_close(ox.interop.export_state(imported, w, "torch"), exact, 1 / 16, 1e-5)
+    h.assert_close(
+        ox.interop.export_state(imported, w, "torch", transpose=False), exact, 1 / 16, 1e-5
+    )
 
 
 def test_complex_moments_are_refused():

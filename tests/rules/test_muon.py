@@ -205,7 +205,7 @@ def test_a_run_of_pytorch_comes_in_and_goes_back():
         optimizer.load_state_dict(own)
     buffers = (x[0].state[weights["kernel"]]["momentum_buffer"].numpy() for x in (first, second))
     h.assert_close(*buffers)
-    with pytest.warns(UserWarning, match=r"momentum is 0.95, but ours is 0.9\."):
+    with pytest.raises(ValueError, match=r"momentum=0.95, but ours has 0.9\."):
         import_state(saved, ox.muon(0.1, beta=0.9).init(params), params, "torch", transpose=True)
 
 
