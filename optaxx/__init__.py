@@ -5,7 +5,6 @@ import typing
 from optaxx import flags, interop, losses, recipes
 from optaxx._arguments import left_to_optax
 from optaxx._gradients.accumulation import accumulate
-from optaxx._gradients.layers.step_in_backward import step_in_backward
 from optaxx._gradients.microbatch_mean import microbatch_mean
 from optaxx._gradients.sparse.collectives import pmean
 from optaxx._gradients.sparse.value_and_grad import sparse_value_and_grad
@@ -45,6 +44,8 @@ from optaxx._sparse.reset_rows import reset_rows
 from optaxx._state.classes import Progress, StoppingState
 from optaxx._state.placement import state_shardings
 from optaxx._state.sharding import replicated, shard_state
+from optaxx._steps.step_in_backward import step_in_backward
+from optaxx._steps.train_step import train_step
 from optaxx._tables.embedding_bag import embedding_bag
 from optaxx._tables.indexed_slices import IndexedSlices
 from optaxx._trees.masks import Mask
@@ -130,6 +131,7 @@ __all__ = [
     "table_layouts",
     "track_leaf_norms",
     "train_only",
+    "train_step",
     "trust_ratios",
     "warmup_schedule",
 ]

@@ -134,6 +134,13 @@ MODELS = {
     "a leaf with no gradient": lambda: by_hand(
         lambda w: w | {"bias": jax.lax.stop_gradient(w["bias"])}
     ),
+    "a stack with no gradient": lambda: by_hand(jax.lax.stop_gradient),
+    "divided by a traced number": lambda: by_hand(
+        lambda w: jax.tree.map(lambda x: x / jnp.sqrt(4.0), w)
+    ),
+    "with a penalty": lambda: by_hand(
+        outer=lambda f: lambda p, x: f(p, x) + (p["layers"]["kernel"] ** 2).sum()
+    ),
     "inputs for each layer": with_inputs_for_each_layer,
     "encoder and shorter decoder": lambda: encoder_and_decoder(2),
     "encoder and equal decoder": lambda: encoder_and_decoder(DEPTH),

@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Callable
 
 import jax
+from jax.core import ShapedArray
 from jax.experimental import topologies
 from jax.sharding import make_single_device_sharding
 
@@ -56,14 +57,29 @@ def devices(target: str) -> list:
 
 
 def compile_step(
-    target: str, step: Callable, params: object, state: object, batch: object, tables: str = ""
+    target: str,
+    step: Callable,
+    params: object,
+    state: object,
+    batch: object,
+    tables: str = "",
+    *,
+    on_host: bool = False,
 ) -> jax.stages.Compiled:
-    """Compiles `step(params, state, batch)`, donated. `tables` is a mask for `table_layouts`."""
+    """Compiles `step(params, state, batch)`, donated. `tables` is a mask for `table_layouts`.
+
+    With `on_host`, the state is in host memory.
+    """
     device = make_single_device_sharding(devices(target)[0])
     carry, batch = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device), ((params, state), batch)
     )
     layouts = optaxx.table_layouts(carry, tables) if tables else (None, None)
+    if on_host:
+        # Only an abstract value can say which memory it is in.
+        space = jax.memory.Space.Host
+        state = jax.tree.map(lambda x: ShapedArray(x.shape, x.dtype, memory_space=space), state)
+        carry, layouts = (carry[0], state), (device, device.with_memory_kind("pinned_host"))
     step = jax.jit(
         step, donate_argnums=(0, 1), in_shardings=(*layouts, None), out_shardings=layouts
     )

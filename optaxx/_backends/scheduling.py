@@ -7,6 +7,8 @@ always false, though XLA cannot know that. No result depends on any of this.
 `tests/backends/test_scheduling.py` shows what each use saves. One that saves nothing should go.
 """
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -26,3 +28,10 @@ def after(
     if stored:
         return jax.lax.div(x, jnp.where(never, x, jnp.ones_like(x)))
     return jnp.where(never, jnp.zeros_like(x) if replacing is None else replacing, x)
+
+
+def never_after(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Returns a flag that is false, and is known only once all these arrays are."""
+    # No size is -1. XLA would see through `< 0`.
+    flags = [jnp.abs(x).sum(dtype=jnp.float32) == -1 for x in arrays]
+    return jnp.stack(flags).any() if flags else jnp.array(False)

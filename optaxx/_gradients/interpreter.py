@@ -4,9 +4,11 @@ A caller gives a `Rule`, which runs each equation. It may run it `plainly`, step
 put something else in its place. What is no longer needed is removed before XLA sees it.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypeVar, cast
 
 import jax
 import jax.core
@@ -16,10 +18,10 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from optaxx._backends import meshes
-from optaxx._dtypes import shape_of
+from optaxx._dtypes import is_float, shape_of
 from optaxx._tables.indexed_slices import IndexedSlices
 from optaxx._trees import paths
-from optaxx._types import Shape, T
+from optaxx._types import Shape, T, Tree
 
 KEEPS_VALUES = {"copy", "name", "pvary", "reshard", "sharding_constraint"}
 
@@ -116,15 +118,33 @@ def evaluate(
     known = dict(zip(jaxpr.constvars, map(Node, consts), strict=True))
     known.update(zip(jaxpr.invars, args, strict=True))
 
-    def read(var: Var | Literal) -> Node:
+    def node_of(var: Var | Literal) -> Node:
         return Node(var.val) if isinstance(var, Literal) else known[var]
 
     for eqn in jaxpr.eqns:
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with eqn.ctx.manager, source_info_util.set_name_stack(names):
-            results = rule(eqn, [read(var) for var in eqn.invars])
+        with as_at(eqn):
+            results = rule(eqn, [node_of(var) for var in eqn.invars])
         known.update(zip(eqn.outvars, results, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+    return [node_of(var) for var in jaxpr.outvars]
+
+
+@contextlib.contextmanager
+def as_at(eqn: JaxprEqn) -> Iterator[None]:
+    """Inside the block, JAX has the settings and the names that it had at an equation."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with eqn.ctx.manager, source_info_util.set_name_stack(names):
+        yield
+
+
+def read(values: Mapping[Var, jax.Array], var: Var | Literal) -> jax.Array:
+    return var.val if isinstance(var, Literal) else values[var]
+
+
+def run_in(values: dict[Var, jax.Array], eqn: JaxprEqn) -> None:
+    """Runs an equation on these values, and adds its results to them."""
+    with as_at(eqn):
+        results = values_of(plainly(eqn, [Node(read(values, var)) for var in eqn.invars]))
+    values.update(zip(eqn.outvars, results, strict=True))
 
 
 def plainly(eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
@@ -163,9 +183,8 @@ class Scan:
 
     def __init__(self, eqn: JaxprEqn, operands: list[Node]) -> None:
         self._body, self._consts = opened(eqn.params["jaxpr"])
-        # JAX's versions name these counts differently. But only what is scanned changes its shape.
-        carry_count = _count_of_same_shapes(eqn.outvars, self._body.outvars)
-        unscanned_count = _count_of_same_shapes(eqn.invars, self._body.invars)
+        carry_count = len(eqn.outvars) - len(stacked_results(eqn))
+        unscanned_count = len(eqn.invars) - len(scanned_operands(eqn))
         self.fixed = operands[: unscanned_count - carry_count]
         self.first_carry = operands[len(self.fixed) : unscanned_count]
         self.scanned = operands[unscanned_count:]
@@ -174,6 +193,24 @@ class Scan:
     def round(self, carry: Sequence[Node], slices: Sequence[Node], rule: Rule) -> list[Node]:
         """Runs the body once. It returns the new carry, followed by the slices of the stacks."""
         return evaluate(self._body, self._consts, [*self.fixed, *carry, *slices], rule)
+
+
+def scanned_operands(scan: JaxprEqn) -> list[Var]:
+    """Returns the operands of which each round of a scan gets one slice."""
+    body, _ = opened(scan.params["jaxpr"])
+    return _of_other_shapes(scan.invars, body.invars)
+
+
+def stacked_results(scan: JaxprEqn) -> list[Var]:
+    """Returns the results to which each round of a scan gives one slice."""
+    body, _ = opened(scan.params["jaxpr"])
+    return _of_other_shapes(scan.outvars, body.outvars)
+
+
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    """Whether an equation does more than print."""
+    harmless = "DebugEffect", "NamedAxisEffect", "OrderedDebugEffect"
+    return any(type(effect).__name__ not in harmless for effect in eqn.effects)
 
 
 def shapes_in(eqn: JaxprEqn) -> list[Shape]:
@@ -190,14 +227,34 @@ def opened(body: Jaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
     return getattr(body, "jaxpr", body), getattr(body, "consts", ())
 
 
-def without_dead_code(fn: Callable[[list[jax.Array]], T], arrays: list[jax.Array]) -> T:
-    """Returns `fn(arrays)`, less the dense gradients that nothing uses, also outside `jit`."""
+def pruned(
+    jaxpr: Jaxpr, is_wanted: Sequence[bool] | None = None, *, keep_arguments: bool = False
+) -> tuple[Jaxpr, list[bool]]:
+    """Returns a program with only what its wanted results need, and which arguments those are."""
     # JAX may move this name. Imported here, it could not then break `import optaxx`.
     from jax.interpreters.partial_eval import dce_jaxpr
 
+    wanted = [True] * len(jaxpr.outvars) if is_wanted is None else is_wanted
+    return dce_jaxpr(jaxpr, wanted, instantiate=keep_arguments)
+
+
+def without_dead_code(fn: Callable[[list[jax.Array]], T], arrays: list[jax.Array]) -> T:
+    """Returns `fn(arrays)`, less the dense gradients that nothing uses, also outside `jit`."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(arrays)
-    live, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    live, _ = pruned(traced.jaxpr, keep_arguments=True)
     return jax.tree.structure(shapes).unflatten(jax.core.eval_jaxpr(live, traced.consts, *arrays))
+
+
+def are_read(fn: Callable[[list[T]], Tree], trees: list[T]) -> list[bool]:
+    """Returns whether the result of `fn(trees)` depends on the floats in each tree."""
+    _, is_used = pruned(jax.make_jaxpr(fn)(trees).jaxpr)
+    upcoming = iter(is_used)
+    found = []
+    for tree in trees:
+        are_floats = [is_float(x) for x in jax.tree.leaves(tree)]
+        own = list(itertools.islice(upcoming, len(are_floats)))
+        found.append(any(itertools.compress(own, are_floats)))
+    return found
 
 
 def call_purely(fun: Callable[[P], T], params: P) -> T:
@@ -213,6 +270,7 @@ def call_purely(fun: Callable[[P], T], params: P) -> T:
     return out
 
 
-def _count_of_same_shapes(outside: Sequence[Var | Literal], inside: Sequence[Var | Literal]) -> int:
-    pairs = zip(outside, inside, strict=True)
-    return sum(shape_of(a.aval) == shape_of(b.aval) for a, b in pairs)
+def _of_other_shapes(outer: Sequence[Var | Literal], inner: Sequence[Var | Literal]) -> list[Var]:
+    """JAX's versions count the parts differently, but only what is sliced changes its shape."""
+    pairs = zip(outer, inner, strict=True)
+    return [cast(Var, a) for a, b in pairs if shape_of(a.aval) != shape_of(b.aval)]

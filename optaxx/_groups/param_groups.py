@@ -27,6 +27,7 @@ from optaxx._state.wrapping import (
     as_transformation,
     transformation,
 )
+from optaxx._tables.arithmetic import scaled
 from optaxx._trees import masks, paths, stacked_layers
 from optaxx._trees.leaves import Leaves
 from optaxx._types import Scalar, Schedule, Tree
@@ -56,7 +57,7 @@ def param_groups(
         optimizer: A function from settings to a transformation, ours or optax's.
         groups: Each has a `"mask"`, and either `"frozen": True` or any of `optimizer`'s
             settings and `"lr_scale"`, which multiplies each of its rates or schedules. For
-            stacked leaves it may be a sequence, with a factor for each layer.
+            stacked leaves it may be a sequence, with a factor for each layer, also in `per_layer`.
         **defaults: The settings that groups inherit. A `mask` here goes to `optimizer`.
 
     Returns:
@@ -174,23 +175,23 @@ def _by_layer(tx: Transformation, name: str, scales: object) -> Transformation:
         scales = [check_number(name, x, at_least=0) for x in cast(Sequence[object], scales)]
     factors = jnp.asarray(scales, float)
 
-    def init_factors(params: Tree) -> LayerRatesState:
-        leaves = Leaves(params)
-        for path, x in zip(leaves.names, leaves, strict=True):
-            if shape_of(x)[:1] != factors.shape:
-                raise ValueError(
-                    f"{name} has shape {factors.shape}, but {path!r} has shape {shape_of(x)}. It "
-                    "needs one factor for each layer, along the first axis."
-                )
-        return LayerRatesState()
-
     def multiply(
         updates: Tree, state: LayerRatesState, params: Tree = None, **extra: object
     ) -> tuple[Tree, LayerRatesState]:
         steps = Leaves(updates)
-        return steps.replace(stacked_layers.times(x, factors) for x in steps), state
+        is_this_layer = cast(jax.Array | None, extra.get("is_this_layer"))  # From `per_layer`.
+        for path, x in zip(steps.names, steps, strict=True):
+            shape = shape_of(x) if is_this_layer is None else is_this_layer.shape + shape_of(x)
+            if shape[:1] != factors.shape:
+                raise ValueError(
+                    f"{name} has shape {factors.shape}, but {path!r} has shape {shape}. It needs "
+                    "one factor for each layer, along the first axis."
+                )
+        if is_this_layer is None:
+            return steps.replace(stacked_layers.times(x, factors) for x in steps), state
+        return steps.replace(scaled(x, factors[is_this_layer.argmax()]) for x in steps), state
 
-    by_layer = as_inner(name, transformation(init_factors, multiply))
+    by_layer = as_inner(name, transformation(lambda _: LayerRatesState(), multiply))
     both = as_inner(name, followed_by(as_inner(name, tx), by_layer, "lr_scale"))
 
     def init(params: Tree) -> Tree:

@@ -18,16 +18,8 @@ from optaxx._trees import masks, paths
 from optaxx._trees.masks import Mask
 from optaxx._types import Tree
 
-REST = "rest"
+_REST = "rest"
 """The label of the leaves that are not stacked. Labels are saved with the state."""
-
-
-class PerLayer(optax.GradientTransformationExtraArgs):
-    """What `per_layer` returns. `step_in_backward` needs its parts."""
-
-    inner: Inner
-    stacked: Mask
-    rest: Inner
 
 
 def per_layer(
@@ -56,7 +48,7 @@ def per_layer(
             `inner`. It may be another `per_layer`.
 
     Returns:
-        A gradient transformation, which `step_in_backward` takes.
+        A gradient transformation.
 
     Raises:
         ValueError: In `init`, if the mask selects no leaf. Also if `inner` holds something that
@@ -78,9 +70,9 @@ def per_layer(
     )
 
     def by_label(tree: Tree) -> tuple[Inner, list[str]]:
-        places = members(stacked, tree)
+        places = _members(stacked, tree)
         transforms = dict.fromkeys(places, as_inner("inner", by_layer(for_layers)))
-        transforms[REST] = as_inner("rest", wide_rest)
+        transforms[_REST] = as_inner("rest", wide_rest)
         return as_inner("per_layer", partition(transforms, lambda _: places)), list(places)
 
     def init(params: Tree) -> Tree:
@@ -93,17 +85,13 @@ def per_layer(
         updates: Tree, state: Tree, params: Tree = None, **extra: object
     ) -> tuple[Tree, Tree]:
         tx, labels = by_label(updates if params is None else params)
-        require_labels(state, labels)
+        _require_labels(state, labels)
         return tx.update(updates, state, params, **extra)
 
-    tx = PerLayer(*transformation(init, update))
-    tx.inner = for_layers
-    tx.stacked = stacked
-    tx.rest = for_rest
-    return tx
+    return transformation(init, update)
 
 
-def members(stacked: Mask, tree: Tree) -> dict[str, list[int]]:
+def _members(stacked: Mask, tree: Tree) -> dict[str, list[int]]:
     """Returns the places of the leaves of each stack, and of the rest, by their labels."""
     leaves = paths.flatten(tree)
     by_depth: dict[int, list[int]] = {}
@@ -124,10 +112,10 @@ def members(stacked: Mask, tree: Tree) -> dict[str, list[int]]:
     found = {"layers": first}
     for number, places in enumerate(further, 2):
         found[f"layers{number}"] = places
-    return found | {REST: others}
+    return found | {_REST: others}
 
 
-def require_labels(state: Tree, labels: list[str]) -> None:
+def _require_labels(state: Tree, labels: list[str]) -> None:
     """Raises unless a state is that of `per_layer`, with these stacks."""
     if not isinstance(state, optax.PartitionState) or set(state.inner_states) != set(labels):
         raise ValueError(

@@ -1,7 +1,7 @@
 """The leaves that have the same number of layers, and their step, one layer at a time."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
@@ -14,7 +14,7 @@ from optaxx._precision.storage import formats
 from optaxx._precision.storage.rounding_noise import CountAndRows, seeds_rounding
 from optaxx._state import search
 from optaxx._state.checks.order_check import check_order
-from optaxx._state.classes import ClipState, LazyState, StackState
+from optaxx._state.classes import ClipState, LayerRatesState, LazyState, StackState
 from optaxx._state.description import describe
 from optaxx._state.placement import init_at_once
 from optaxx._state.traits import Holds
@@ -28,6 +28,9 @@ from optaxx._types import T, Tree
 Arrays: TypeAlias = dict[int, jax.Array]
 """Some arrays of a state, by their places among its leaves."""
 
+LAYER_MAP = "each_layer"
+"""The name of the loop over the layers, by which `step_in_backward` finds it in a program."""
+
 
 class Stack:
     """The state of one stack before a step.
@@ -37,9 +40,8 @@ class Stack:
         shared: The counts and settings, which are the same for every layer.
     """
 
-    def __init__(self, inner: Inner, state: StackState, extra: Mapping[str, object]) -> None:
+    def __init__(self, inner: Inner, state: StackState) -> None:
         self._inner = inner
-        self._extra = extra
         arrays, self._structure = jax.tree.flatten(state.inner_state)
         self.layered: Arrays = {}
         self.shared: Arrays = {}
@@ -48,7 +50,7 @@ class Stack:
             (self.shared if _is_shared(field) else self.layered)[place] = arrays[place]
 
     def step(
-        self, layer: jax.Array, grads: Tree, params: Tree, arrays: Arrays
+        self, layer: jax.Array, grads: Tree, params: Tree, arrays: Arrays, **extra: object
     ) -> tuple[Tree, Arrays]:
         """Steps one layer, given its slices of `layered`. Returns its updates, and all arrays."""
         old = arrays | self.shared
@@ -59,7 +61,7 @@ class Stack:
 
         wide = Leaves(grads).replace(map(widen, Leaves(grads)))
         state = self._structure.unflatten(leaves)
-        updates, state = self._inner.update(wide, state, params, **self._extra)
+        updates, state = self._inner.update(wide, state, params, **extra)
 
         new = {}
         for place, array in enumerate(self._structure.flatten_up_to(state)):
@@ -100,12 +102,15 @@ def by_layer(inner: Inner) -> Transformation:
         if not grads.names:  # Every gradient is `None`.
             return updates, state
         _refuse_to_densify(grads, state)
-        stack = Stack(inner, state, extra)
+        stack = Stack(inner, state)
         depth = next(iter(grads)).shape[0]
-        require_depth(stack, depth)
+        _require_depth(stack, depth)
+        has_rates = bool(search.find(state, LayerRatesState))
 
         def step(layer: jax.Array, inputs: tuple[Tree, Tree, Arrays]) -> tuple[Tree, Arrays]:
-            return stack.step(layer, *inputs)
+            # Only a rate for each layer needs to be told. A keyword reaches users' links too.
+            place = {"is_this_layer": jnp.arange(depth) == layer} if has_rates else {}
+            return stack.step(layer, *inputs, **(extra | place))
 
         dense = [map_values(widen, g).to_dense() if is_sparse(g) else g for g in grads]
         inputs = _whole_layers((grads.replace(dense), params, stack.layered))
@@ -115,7 +120,9 @@ def by_layer(inner: Inner) -> Transformation:
             arrays[place] = arrays[place][0]
         for place, old in stack.layered.items():
             arrays[place] = _split_like(arrays[place], old)
-        moves = map(_split_like, grads.of(out, "update"), dense)
+        # A frozen leaf's gradient must not be read, even for this.
+        models = dense if params is None else grads.weights("per_layer")
+        moves = map(_split_like, grads.of(out, "update"), models)
         return grads.replace(moves, out), stack.with_arrays(arrays)
 
     return transformation(init, update)
@@ -131,7 +138,7 @@ def _refuse_to_densify(grads: Leaves, state: StackState) -> None:
         )
 
 
-def require_depth(stack: Stack, depth: int) -> None:
+def _require_depth(stack: Stack, depth: int) -> None:
     """Raises if a state was made for another number of layers."""
     for array in stack.layered.values():
         require_state_shape("per_layer", array.shape, (depth, *array.shape[1:]), "layers")
@@ -159,7 +166,9 @@ def _is_a_key_for_each_layer(x: jax.Array) -> bool:
 def _map_layers(fn: Callable[[jax.Array, T], Tree], depth: int, stacks: T) -> tuple[Tree, Arrays]:
     """Stacks `fn(layer, slices)`. Outside `jit`, a scan would be compiled on every step."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(stacks)):
-        return jax.lax.map(lambda x: fn(*x), (jnp.arange(depth, dtype=jnp.int32), stacks))
+        layers = jnp.arange(depth, dtype=jnp.int32)
+        with jax.named_scope(LAYER_MAP):
+            return jax.lax.map(lambda x: fn(*x), (layers, stacks))
     results = [fn(jnp.int32(layer), layer_of(stacks, layer)) for layer in range(depth)]
     return jax.tree.map(lambda *layers: jnp.stack(layers), *results)
 

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 import optaxx as ox
-from benchmarks import dense, stacks
+from benchmarks import dense, stacks, transformer
 from benchmarks.accelerators import counts, muon, peaks, pods, steps, targets
 from benchmarks.accelerators.steps import ROWS
 from benchmarks.accelerators.targets import GPU, HAS_TPU, TPU
@@ -220,7 +220,40 @@ def test_a_sparse_step_is_few_kernels(name, most, target):
 
 @pytest.mark.parametrize("name", peaks.RULES)
 def test_a_step_in_the_backward_pass_of_7_billion_weights_peaks_below_36_gb(name):
-    assert peaks.in_backward(peaks.RULES[name]()) < 36
+    assert peaks.peak(peaks.in_backward(peaks.RULES[name]())) < 36
+
+
+def test_with_its_state_on_the_host_it_peaks_below_21_gb():
+    assert peaks.peak(peaks.in_backward(peaks.int8_adamw(), on_host=True)) < 21
+
+
+def test_a_clip_costs_layers_in_a_list_no_memory():
+    def peak(build, tx):
+        shapes = peaks.LARGE._replace(layers=4, vocabulary=1024).listed_shapes(jnp.bfloat16)
+        batch = jax.ShapeDtypeStruct((1, 257), jnp.int32)
+        return peaks.peak(peaks.memory_of(build, tx, shapes, batch=batch))
+
+    rule = ox.sgd(0.1, 0.9, state_dtype=jnp.bfloat16)
+    plain = peak(ox.train_step, rule)
+    assert peak(ox.step_in_backward, transformer.clipped(rule)) < 1.05 * plain
+    assert peak(ox.train_step, transformer.clipped(rule)) > 1.15 * plain
+
+
+@pytest.mark.parametrize("name", ["unroll=3", "the weights' norm", "one layer"])
+def test_no_other_read_of_a_stack_makes_a_gpu_copy_it(name):
+    from tests.steps.test_backward_costs import BY_LAYER, MODELS, STACK, X
+
+    params = {"layers": STACK}
+    step = ox.step_in_backward(lambda p, x: MODELS[name](p["layers"], x), BY_LAYER, has_aux=True)
+
+    def with_results(params, state, x):
+        params, state, results, _ = step(params, state, x)
+        return params, (state, results)
+
+    state = jax.eval_shape(BY_LAYER.init, params)
+    program = targets.compile_step(targets.GPU, with_results, params, state, X)
+    copies = re.findall(r"f32\[80,128,128\]\S* copy\(", program.as_text())
+    assert not copies and program.memory_analysis().temp_size_in_bytes < 4 * STACK.size
 
 
 @pytest.mark.parametrize("model", stacks.MODELS)

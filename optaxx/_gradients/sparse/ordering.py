@@ -11,9 +11,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 
-from optaxx._backends import meshes
+from optaxx._backends import meshes, scheduling
 from optaxx._dtypes import is_float
 from optaxx._gradients.interpreter import KEEPS_VALUES, Node
 from optaxx._tables import map_rows, pooling
@@ -72,12 +71,11 @@ def after_reads(reads: Sequence[jax.Array], x: IndexedSlices) -> IndexedSlices:
     XLA removes a mere barrier too soon.
     """
     # Inside `shard_map`, the ids must not come to vary on more axes.
-    sizes = [abs(read).sum() for read in reads if meshes.varying(read) <= meshes.varying(ids_of(x))]
-    if not sizes:
+    reads = [read for read in reads if meshes.varying(read) <= meshes.varying(ids_of(x))]
+    if not reads:
         return x
     x = x if ids_of(x).size else map_rows.no_rows(x)  # A deferred optimizer still writes rows.
-    # No size is -1. XLA would see through `< 0`.
-    return waiting_for(jnp.stack([size == -1 for size in sizes]).any(), x)
+    return waiting_for(scheduling.never_after(reads), x)
 
 
 def _searched(nodes: Sequence[Node]) -> set[Node]:

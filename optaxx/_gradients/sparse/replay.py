@@ -50,7 +50,7 @@ def _replay(shapes: TableShapes, eqn: JaxprEqn, operands: list[Node]) -> list[No
         if interpreter.is_call(eqn):
             rule = functools.partial(_replay, shapes)
             return interpreter.inlined(eqn, operands, rule, lambda x: x.shape in shapes)
-        if name in ("scan", "shard_map") and _has_side_effects(eqn):
+        if name in ("scan", "shard_map") and interpreter.has_side_effects(eqn):
             cause = NotSparseError(f"it is used in a {name} with side effects other than printing")
             return [dataclasses.replace(x, added=cause) for x in interpreter.plainly(eqn, operands)]
         if name == "scan":
@@ -62,11 +62,6 @@ def _replay(shapes: TableShapes, eqn: JaxprEqn, operands: list[Node]) -> list[No
         if name in (pooling.pool.name, pooling.dots.name):
             return [Node(lookups.pool(eqn, *operands), eqn, operands)]
     return interpreter.plainly(eqn, operands)
-
-
-def _has_side_effects(eqn: JaxprEqn) -> bool:
-    harmless = "DebugEffect", "NamedAxisEffect", "OrderedDebugEffect"
-    return any(type(effect).__name__ not in harmless for effect in eqn.effects)
 
 
 _Added = dict[int, list[IndexedSlices]]  # By the place of a result.

@@ -78,7 +78,7 @@ def followed_by(optimizer: Inner, factor: Inner, name: str) -> Transformation:
         optimizer_state, factor_state = state
         out, new_optimizer_state = optimizer.update(updates, optimizer_state, params, **extra)
         # Given the weights, the link would refuse an update that has been rounded.
-        out, new_factor_state = factor.update(out, factor_state, None)
+        out, new_factor_state = factor.update(out, factor_state, None, **extra)
         out = rounded_again(out, params, optimizer_state, name)
         return out, (new_optimizer_state, new_factor_state)
 

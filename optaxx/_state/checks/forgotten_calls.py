@@ -86,8 +86,9 @@ def require_sparse(grads: Tree) -> None:
         return
     raise ValueError(
         f"lazy got only dense gradients, for {paths.preview(paths.named(grads))}, so it would step "
-        "every row. Take the gradient with optaxx.sparse_value_and_grad, and let nothing before "
-        "lazy make it dense, as decay does. If there is no table here, leave lazy out."
+        "every row. Name the tables in the sparse= of train_step, or take the gradient with "
+        "optaxx.sparse_value_and_grad. Let nothing before lazy make it dense, as decay does. If "
+        "there is no table here, leave lazy out."
     )
 
 

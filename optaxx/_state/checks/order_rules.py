@@ -149,7 +149,7 @@ STACK = (
         "inside",
         Does.SKIPS | Does.GATES | Does.SCALES_LOSS,
         "Inside per_layer, {} would see one layer, but it must decide for the whole model. Put it "
-        "outside per_layer. With step_in_backward, max_norm skips a step that is not finite.",
+        "outside per_layer.",
     ),
     Ban(
         "inside",

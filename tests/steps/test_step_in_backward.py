@@ -131,15 +131,12 @@ def test_frozen_weights_may_be_a_further_argument():
     actual = jax.jit(ox.step_in_backward(loss, tx, max_norm=0.05))(*args)
     h.assert_close(actual, ordinary(loss, tx, 0.05)(*args), 1e-4, 1e-5)
 
-    with pytest.raises(TypeError, match="frozen weights to the step as a further argument"):
-        ox.step_in_backward(loss, ox.train_only(tx, "layers"))
-
 
 def test_a_clip_inside_cannot_span_two_scans_unless_each_is_a_stack_of_its_own():
     params, loss = MODELS["encoder and equal decoder"]()
     rule = optax.chain(ox.clip_by_global_norm(0.01), RULE)
     tx = ox.per_layer(rule, "layers")
-    with pytest.raises(ValueError, match=r"'decoder_layers.bias'.* are in different scans"):
+    with pytest.raises(ValueError, match=r"'decoder_layers.kernel'.* are in different scans"):
         ox.step_in_backward(loss, tx)(params, tx.init(params), X)
     apart = ox.per_layer(rule, "encoder", rest=ox.per_layer(rule, "decoder"))
     assert_is_the_ordinary_step(params, loss, apart, None)
@@ -150,14 +147,13 @@ def _scan(x, w):
 
 
 REFUSED = {
-    "used outside its scan too": lambda w: _scan(X, w).sum() + (w["bias"] ** 2).sum(),
+    "used outside its scan too": lambda w: _scan(X, w).sum() + (X @ w["kernel"][0]).sum(),
     "in more than one scan": lambda w: _scan(_scan(X, w), w).sum(),
     "when that scan is inside another": lambda w: jax.lax.scan(
         lambda x, _: (_scan(x, w), None), X, length=2
     )[0].sum(),
     "inside lax.cond": lambda w: jax.lax.cond(X.sum() > 0, _scan, lambda x, _: x, X, w).sum(),
     "sliced or indexed": lambda w: _scan(X, jax.tree.map(lambda x: x[1:], w)).sum(),
-    "no gradient for any leaf": lambda w: _scan(X, jax.lax.stop_gradient(w)).sum(),
 }
 
 
@@ -166,15 +162,13 @@ def test_a_stack_that_cannot_be_stepped_by_layer_is_named_with_the_cause(cause):
     params = {"layers": models.stack(0)}
     tx = ox.per_layer(RULE, "layers")
     step = ox.step_in_backward(lambda params: REFUSED[cause](params["layers"]), tx)
-    with pytest.raises(ValueError, match=rf"'layers\.bias' one layer at a time: .*{cause}"):
+    with pytest.raises(ValueError, match=rf"'layers\.\w+' one layer at a time: .*{cause}"):
         jax.eval_shape(step, params, tx.init(params))
 
 
-def test_another_optimizer_or_state_is_refused():
+def test_another_state_is_refused():
     params, loss = MODELS["scan"]()
     tx = ox.per_layer(RULE, "layers")
-    with pytest.raises(TypeError, match="must come straight from per_layer"):
-        ox.step_in_backward(loss, ox.skip_nonfinite(tx))
     with pytest.raises(ValueError, match="not that of per_layer"):
         ox.step_in_backward(loss, tx)(params, RULE.init(params), X)
     deeper = params | {"layers": models.stack(0, depth=5)}

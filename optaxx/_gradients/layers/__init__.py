@@ -1,1 +1,0 @@
-"""Stepping a scanned model inside its backward pass."""

@@ -1,0 +1,1 @@
+"""Whole train steps, from a loss and a chain."""
