@@ -94,10 +94,7 @@ def optimizers(rate: float, steps: int) -> dict[str, tuple[str, optax.GradientTr
 def train(
     tx: optax.GradientTransformation, dtype: str, weights: dict, data: np.ndarray
 ) -> tuple[Params, optax.OptState]:
-    @jax.jit(donate_argnums=(0, 1))
-    def step(params: Params, state: optax.OptState, ids: jax.Array) -> tuple:
-        updates, state = tx.update(jax.grad(loss)(params, ids), state, params)
-        return optax.apply_updates(params, updates), state
+    step = jax.jit(optaxx.train_step(loss, tx), donate_argnums=(0, 1))
 
     @jax.jit
     def start(weights: Params) -> tuple[Params, optax.OptState]:
@@ -106,7 +103,7 @@ def train(
 
     params, state = start(weights)
     for ids in data:
-        params, state = jax.block_until_ready(step(params, state, ids))
+        params, state, *_ = jax.block_until_ready(step(params, state, ids))
     return params, state
 
 

@@ -1,11 +1,10 @@
-"""Fine-tunes every weight of DistilGPT2, with the ordinary step and with `step_in_backward`.
+"""Fine-tunes every weight of DistilGPT2, with `train_step` and with `step_in_backward`.
 
 The model, the speeches and what they need are those of `compact.py`. The model is not changed.
 """
 
 import argparse
 import time
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,32 +15,6 @@ from compact import Params, batches, loss, pretrained
 import optaxx
 
 STACKED = r"^h\."  # GPT-2's name for its layers.
-Step = Callable[[Params, optax.OptState, jax.Array], tuple[Params, optax.OptState]]
-
-
-def ordinary(rule: optax.GradientTransformation) -> tuple[optax.GradientTransformation, Step]:
-    tx = optaxx.skip_nonfinite(optax.chain(optaxx.clip_by_global_norm(1.0), rule))
-
-    def step(
-        params: Params, state: optax.OptState, ids: jax.Array
-    ) -> tuple[Params, optax.OptState]:
-        updates, state = tx.update(jax.grad(loss)(params, ids), state, params)
-        return optax.apply_updates(params, updates), state
-
-    return tx, step
-
-
-def in_backward(rule: optax.GradientTransformation) -> tuple[optax.GradientTransformation, Step]:
-    tx = optaxx.per_layer(rule, STACKED)
-    whole_step = optaxx.step_in_backward(loss, tx, max_norm=1.0)
-
-    def step(
-        params: Params, state: optax.OptState, ids: jax.Array
-    ) -> tuple[Params, optax.OptState]:
-        params, state, _loss, _norm = whole_step(params, state, ids)
-        return params, state
-
-    return tx, step
 
 
 def peak_megabytes(program: jax.stages.Compiled) -> float:
@@ -62,25 +35,27 @@ def main() -> None:
     data, held_out = batches(args.steps, args.held_out)
     schedule = optax.linear_schedule(args.learning_rate, 0, args.steps)
     rule = optaxx.adam(schedule, weight_decay=0.01, state_dtype=jnp.int8)
+    clip = optaxx.clip_by_global_norm(1.0)
+    tx = optaxx.skip_nonfinite(optax.chain(clip, optaxx.per_layer(rule, STACKED)))
     evaluate = jax.jit(loss)
 
     def held_out_loss(params: Params) -> float:
         return float(np.mean([evaluate(params, ids) for ids in held_out]))
 
     print(f"Before: {held_out_loss(jax.device_put(weights)):.4f}")
-    print("step          held-out loss   peak, MB   seconds")
-    for make in ordinary, in_backward:
-        tx, step = make(rule)
+    print("step             held-out loss   peak, MB   seconds")
+    for make in optaxx.train_step, optaxx.step_in_backward:
         params = jax.tree.map(jnp.array, weights)
         state = jax.jit(tx.init)(params)
-        program = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, data[0]).compile()
+        step = jax.jit(make(loss, tx), donate_argnums=(0, 1))
+        program = step.lower(params, state, data[0]).compile()
 
         began = time.perf_counter()
         for ids in data:
-            params, state = jax.block_until_ready(program(params, state, ids))
+            params, state, *_ = jax.block_until_ready(program(params, state, ids))
         seconds = time.perf_counter() - began
         peak = peak_megabytes(program)
-        print(f"{make.__name__:13} {held_out_loss(params):13.4f} {peak:10.0f} {seconds:9.0f}")
+        print(f"{make.__name__:16} {held_out_loss(params):13.4f} {peak:10.0f} {seconds:9.0f}")
 
 
 if __name__ == "__main__":

@@ -57,17 +57,11 @@ def train(mode: str, points: np.ndarray, pixels: np.ndarray, steps: int) -> tupl
     rate = optax.cosine_decay_schedule(0.02, steps)
     if mode == "dense":
         tx = optax.adam(rate, b2=0.99, eps=1e-12)
-        value_and_grad = jax.value_and_grad(loss)
+        step = optaxx.train_step(loss, tx)
     else:
         tx = optaxx.deferred_adam(rate, b2=0.99, eps=1e-12, stacked="grid")
-        value_and_grad = optaxx.sparse_value_and_grad(loss, "grid")
-
-    @jax.jit(donate_argnums=(0, 1))
-    def step(params: Params, state: optax.OptState, *batch: jax.Array) -> tuple:
-        # With the dense optimizer, `catch_up` does nothing.
-        params, state = optaxx.catch_up(params, state, value_and_grad(params, *batch)[1])
-        updates, state = tx.update(value_and_grad(params, *batch)[1], state, params)
-        return optax.apply_updates(params, updates), state
+        step = optaxx.train_step(loss, tx, sparse="grid")
+    step = jax.jit(step, donate_argnums=(0, 1))
 
     params = new_model()
     state = tx.init(params)
@@ -76,7 +70,8 @@ def train(mode: str, points: np.ndarray, pixels: np.ndarray, steps: int) -> tupl
     for _ in range(steps):
         chosen = rng.integers(len(points), size=BATCH)
         start = time.perf_counter()
-        params, state = jax.block_until_ready(step(params, state, points[chosen], pixels[chosen]))
+        params, state, *_ = step(params, state, points[chosen], pixels[chosen])
+        jax.block_until_ready(params)
         times.append(time.perf_counter() - start)
     return optaxx.catch_up(params, state)[0], float(np.median(times))
 

@@ -90,21 +90,16 @@ def batches(data: Batch, picks: Iterable[np.ndarray]) -> list[Batch]:
 def train(name: str, model: Recommender, data: list[Batch], held_out: Batch) -> str:
     """Trains with one of the three optimizers, and returns its row of the report."""
     if name == "optax":
-        tx, value_and_grad = optax.adagrad(RATE, 0.0), jax.value_and_grad(model.loss)
+        tx, tables = optax.adagrad(RATE, 0.0), None
     else:
-        tx = optaxx.adagrad(RATE, 0.0, row_wise=name == "row-wise")
-        value_and_grad = optaxx.sparse_value_and_grad(model.loss, "embedding")
-
-    @jax.jit(donate_argnums=(0, 1))
-    def step(params: dict, state: optax.OptState, batch: Batch) -> tuple:
-        updates, state = tx.update(value_and_grad(params, batch)[1], state, params)
-        return optax.apply_updates(params, updates), state
+        tx, tables = optaxx.adagrad(RATE, 0.0, row_wise=name == "row-wise"), "embedding"
+    step = jax.jit(optaxx.train_step(model.loss, tx, sparse=tables), donate_argnums=(0, 1))
 
     params = jax.jit(model.init)(jax.random.key(0), data[0])["params"]
     state, times = tx.init(params), []
     for batch in data:
         start = time.perf_counter()
-        params, state = jax.block_until_ready(step(params, state, batch))
+        params, state, *_ = jax.block_until_ready(step(params, state, batch))
         times.append(time.perf_counter() - start)
     auc = roc_auc_score(held_out["liked"], jax.jit(model.apply)({"params": params}, held_out))
     size = sum(x.nbytes for x in jax.tree.leaves(state))

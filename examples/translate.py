@@ -41,8 +41,7 @@ def risk(params: Any, source: jax.Array, candidates: jax.Array, bleu: jax.Array)
 
 @jax.jit(static_argnums=(0, 1))
 def step(tx: Any, loss: Any, params: Any, state: Any, *batch: jax.Array) -> Any:
-    updates, state = tx.update(jax.grad(loss)(params, *batch), state, params)
-    return optax.apply_updates(params, updates), state
+    return optaxx.train_step(loss, tx)(params, state, *batch)[:2]
 
 
 def corpus_bleu(params: Any, source: np.ndarray, target: np.ndarray, beam: int) -> float:

@@ -75,17 +75,9 @@ def train(
         losses = -nn.log_sigmoid(scores[:, 0]) - nn.log_sigmoid(-scores[:, 1:]).sum(1)
         return losses.mean(), jnp.mean(scores[:, 0] > scores[:, 1:].max(1))
 
-    if mode == "dense":
-        value_and_grad = jax.value_and_grad(loss, has_aux=True)
-    else:
-        value_and_grad = optaxx.sparse_value_and_grad(loss, "embedding", has_aux=True)
-
-    @jax.jit(donate_argnums=(0, 1))
-    def step(params: Any, state: Any, batch: Any) -> Any:
-        ids = {"centre.embedding": batch[0], "context.embedding": batch[1]}
-        params, state = optaxx.catch_up(params, state, ids)  # Only deferred needs it.
-        updates, state = tx.update(value_and_grad(params, batch)[1], state, params)
-        return optax.apply_updates(params, updates), state
+    tables = None if mode == "dense" else "embedding"
+    whole_step = optaxx.train_step(loss, tx, sparse=tables, has_aux=True)
+    step = jax.jit(lambda *arguments: whole_step(*arguments)[:2], donate_argnums=(0, 1))
 
     params = model.init(jax.random.key(0), *sample(tokens, 1, 0))["params"]
     state, times, curve = tx.init(params), [], {}

@@ -134,8 +134,8 @@ def test_a_pretrained_model_trains_alike_in_compact_state():
 def test_a_pretrained_model_trains_alike_in_the_backward_pass_and_in_less_memory():
     out = example("full_fine_tune.py --steps 3 --held-out 1 --learning-rate 1e-4")
     (before,) = numbers(r"Before: (\S+)", out)
-    ordinary_loss, our_loss = numbers(r"(?:ordinary|in_backward) +(\S+)", out)
-    ordinary_peak, our_peak = numbers(r"(?:ordinary|in_backward) +\S+ +(\S+)", out)
+    ordinary_loss, our_loss = numbers(r"(?:train_step|step_in_backward) +(\S+)", out)
+    ordinary_peak, our_peak = numbers(r"(?:train_step|step_in_backward) +\S+ +(\S+)", out)
     assert ordinary_loss < 0.995 * before
     assert our_loss == pytest.approx(ordinary_loss, rel=0.001)
     assert our_peak < 0.95 * ordinary_peak

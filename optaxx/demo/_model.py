@@ -37,9 +37,12 @@ def init() -> Params:
     }
 
 
-def loss(rows: jax.Array, layers: Params, targets: np.ndarray) -> jax.Array:
-    """Returns the mean cross-entropy in nats, given the looked-up rows."""
-    rows, p = jax.tree.map(lambda x: x.astype(jnp.float16), (rows, layers))
+@jax.jit
+def loss(params: Params, batch: Batch) -> jax.Array:
+    """Returns the mean cross-entropy in nats."""
+    ids, targets = batch
+    rows = params["table"][ids].astype(jnp.float16)
+    p = {name: x.astype(jnp.float16) for name, x in params.items() if name != "table"}
     hidden = jax.nn.relu(rows.reshape(len(rows), -1) @ p["hidden"] + p["hidden_bias"])
     logits = (hidden @ p["output"] + p["output_bias"]).astype(jnp.float32)
     return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, targets))

@@ -38,26 +38,8 @@ def optimizer(steps: int, state_dtype: str | None = None) -> optax.GradientTrans
 
 def train_step(tx: optax.GradientTransformation) -> Step:
     """Returns a step whose cost follows the batch, not the table."""
-
-    def step(params: _model.Params, state: optax.OptState, batch: _model.Batch) -> _Stepped:
-        ids, targets = batch
-
-        def scaled_loss(rows: jax.Array, layers: _model.Params) -> tuple[jax.Array, jax.Array]:
-            loss = _model.loss(rows, layers, targets)
-            return optaxx.scale_loss(loss, state), loss
-
-        grad = jax.grad(scaled_loss, argnums=(0, 1), has_aux=True)
-        (rows, layers), loss = grad(params["table"][ids], _layers(params))
-        table = optaxx.IndexedSlices(ids, rows, params["table"].shape)
-        grads = {"table": table, **layers}
-        updates, state = tx.update(grads, state, params)
-        return _applied(params, updates), state, loss
-
-    return jax.jit(step, donate_argnums=(0, 1))
-
-
-def _applied(params: _model.Params, updates: optax.Updates) -> _model.Params:
-    return cast(_model.Params, optax.apply_updates(params, updates))
+    step = optaxx.train_step(_model.loss, tx, sparse="table")
+    return jax.jit(lambda *arguments: step(*arguments)[:3], donate_argnums=(0, 1))
 
 
 def stock_optax(steps: int) -> tuple[optax.GradientTransformation, Step]:
@@ -77,9 +59,9 @@ def stock_optax(steps: int) -> tuple[optax.GradientTransformation, Step]:
     tx = optax.apply_if_finite(chain, max_consecutive_errors=steps)
 
     def step(params: _model.Params, state: optax.OptState, batch: _model.Batch) -> _Stepped:
-        loss, grads = jax.value_and_grad(lambda p: 2.0**14 * _loss(p, batch))(params)
+        loss, grads = jax.value_and_grad(lambda p: 2.0**14 * _model.loss(p, batch))(params)
         updates, state = tx.update(grads, state, params)
-        return _applied(params, updates), state, loss / 2.0**14
+        return cast(_model.Params, optax.apply_updates(params, updates)), state, loss / 2.0**14
 
     return tx, jax.jit(step, donate_argnums=(0, 1))
 
@@ -96,18 +78,8 @@ def batches(corpus: Corpus) -> Iterator[_model.Batch]:
 def held_out_loss(params: _model.Params, corpus: Corpus) -> float:
     """Returns the mean loss over all held-out bytes, in nats."""
     parts = np.array_split(corpus.held_out, 1 + len(corpus.held_out) // 8192)
-    losses = [_loss(params, _model.batch(corpus.data, part)) for part in parts]
+    losses = [_model.loss(params, _model.batch(corpus.data, part)) for part in parts]
     return float(np.average(losses, weights=[len(part) for part in parts]))
-
-
-@jax.jit
-def _loss(params: _model.Params, batch: _model.Batch) -> jax.Array:
-    ids, targets = batch
-    return _model.loss(params["table"][ids], _layers(params), targets)
-
-
-def _layers(params: _model.Params) -> _model.Params:
-    return {name: params[name] for name in _LAYERS}
 
 
 def _schedule(peak: float, steps: int) -> optax.Schedule:

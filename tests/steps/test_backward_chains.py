@@ -144,7 +144,7 @@ def test_state_in_host_memory_stays_there(model, build):
     actual = run(build, loss, tx, params, jax.device_put(tx.init(params), host))
     h.assert_close(actual, run(build, loss, tx, params))
 
-    step = jax.jit(build(loss, tx), donate_argnums=1)
+    step = jax.jit(build(loss, tx), donate_argnums=(0, 1))
     _, state, *_ = step(params, jax.device_put(tx.init(params), host), X)
     assert {x.sharding.memory_kind for x in jax.tree.leaves(state)} == {"pinned_host"}
 
