@@ -11,6 +11,7 @@ from optaxx._gradients.sparse.value_and_grad import sparse_value_and_grad
 from optaxx._groups.freezing import train_only
 from optaxx._groups.param_groups import param_groups
 from optaxx._groups.per_layer import per_layer
+from optaxx._monitoring.explanation.explain import explain
 from optaxx._monitoring.leaf_norms import leaf_norms, track_leaf_norms
 from optaxx._monitoring.metrics import metrics, trust_ratios
 from optaxx._monitoring.plateau import Plateau, scale_on_plateau
@@ -87,6 +88,7 @@ __all__ = [
     "deferred_momentum",
     "dynamic_loss_scale",
     "embedding_bag",
+    "explain",
     "flags",
     "get_master_weights",
     "interop",

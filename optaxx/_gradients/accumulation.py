@@ -136,7 +136,7 @@ def accumulate(
         )
         return addable(out), skip.handled(new_state, "mean", "inner_state")
 
-    return transformation(init, update)
+    return transformation(init, update, "accumulate")
 
 
 def _with_zeros(grads: Tree, means: Tree) -> Tree:

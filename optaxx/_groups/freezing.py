@@ -76,7 +76,7 @@ def train_only(
                 moves[place] = no_step(grads[place] if is_sparse(grads[place]) else weights[place])
         return addable(structure.unflatten(moves)), TrainOnlyState(inner_state)
 
-    return transformation(init, update)
+    return transformation(init, update, "train_only")
 
 
 def no_step(x: Leaf) -> Leaf:

@@ -102,7 +102,7 @@ def param_groups(
         found[_DEFAULTS] = free
         return found
 
-    return partition(transforms, members)
+    return partition(transforms, members, "param_groups")
 
 
 def _for_group(
@@ -191,7 +191,7 @@ def _by_layer(tx: Transformation, name: str, scales: object) -> Transformation:
             return steps.replace(stacked_layers.times(x, factors) for x in steps), state
         return steps.replace(scaled(x, factors[is_this_layer.argmax()]) for x in steps), state
 
-    by_layer = as_inner(name, transformation(lambda _: LayerRatesState(), multiply))
+    by_layer = as_inner(name, transformation(lambda _: LayerRatesState(), multiply, "lr_scale"))
     both = as_inner(name, followed_by(as_inner(name, tx), by_layer, "lr_scale"))
 
     def init(params: Tree) -> Tree:
@@ -208,4 +208,4 @@ def _frozen() -> optax.GradientTransformation:
         pairs = zip(grads, grads if params is None else grads.matching(params), strict=True)
         return grads.replace(no_step(w if is_float8(w) else g) for g, w in pairs), state
 
-    return transformation(lambda params: FrozenState(), update)
+    return transformation(lambda params: FrozenState(), update, "frozen")

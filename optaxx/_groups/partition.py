@@ -13,7 +13,9 @@ from optaxx._types import Tree
 
 
 def partition(
-    transforms: Mapping[str, Inner], members: Callable[[Tree], Mapping[str, Sequence[int]]]
+    transforms: Mapping[str, Inner],
+    members: Callable[[Tree], Mapping[str, Sequence[int]]],
+    name: str = "",
 ) -> Transformation:
     """Like `optax.partition`, and with its state, but without a walk of the tree for every group.
 
@@ -50,4 +52,4 @@ def partition(
                 out[j] = steps[j]
         return addable(structure.unflatten(out)), optax.PartitionState(states)
 
-    return transformation(init, update)
+    return transformation(init, update, name)

@@ -88,7 +88,7 @@ def per_layer(
         _require_labels(state, labels)
         return tx.update(updates, state, params, **extra)
 
-    return transformation(init, update)
+    return transformation(init, update, "per_layer")
 
 
 def _members(stacked: Mask, tree: Tree) -> dict[str, list[int]]:

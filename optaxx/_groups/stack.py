@@ -125,7 +125,7 @@ def by_layer(inner: Inner) -> Transformation:
         moves = map(_split_like, grads.of(out, "update"), models)
         return grads.replace(moves, out), stack.with_arrays(arrays)
 
-    return transformation(init, update)
+    return transformation(init, update, "stack")
 
 
 def _refuse_to_densify(grads: Leaves, state: StackState) -> None:

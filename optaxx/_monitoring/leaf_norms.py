@@ -99,7 +99,7 @@ def track_leaf_norms(
         )
         return moves.replace(map(_after, update_norms, weight_norms, moves)), new_state
 
-    return transformation(init, update)
+    return transformation(init, update, "track_leaf_norms")
 
 
 def leaf_norms(opt_state: Tree) -> dict[str, dict[str, jax.Array]]:

@@ -38,6 +38,7 @@ def scale_on_plateau(
     *,
     mode: str = "min",
     min_scale: Scalar = 0.0,
+    min_delta: Scalar = 0.0,
 ) -> Plateau:
     """Multiplies the updates by a scale that shrinks when evaluations stop improving.
 
@@ -46,7 +47,7 @@ def scale_on_plateau(
     `opt_state = plateau.report(opt_state, value)` with the state of the whole optimizer:
 
     ```
-    since_best = 0 if value is strictly the best so far else since_best + 1
+    since_best = 0 if value beats the best by more than min_delta else since_best + 1
     if since_best > patience:  scale = max(scale*factor, min_scale)
     ```
 
@@ -59,6 +60,7 @@ def scale_on_plateau(
         factor: In (0, 1].
         mode: `"min"` if lower values are better, else `"max"`.
         min_scale: The floor.
+        min_delta: A smaller gain is no improvement, and does not become the best.
 
     Returns:
         A gradient transformation that also has `report`.
@@ -78,6 +80,7 @@ def scale_on_plateau(
     patience = progress.check_patience("patience", patience)
     factor = check_number("factor", factor, above=0, at_most=1)
     min_scale = check_number("min_scale", min_scale, at_least=0, at_most=1)
+    min_delta = check_number("min_delta", min_delta, at_least=0)
     check_choice("mode", mode, ("min", "max"))
 
     def init(params: Tree) -> PlateauState:
@@ -98,13 +101,13 @@ def scale_on_plateau(
             raise ValueError(f"opt_state must hold one scale_on_plateau, but has {found}.")
 
         def advance(state: PlateauState) -> PlateauState:
-            now = progress.record(state.progress, "value", value, mode)
+            now = progress.record(state.progress, "value", value, mode, min_delta)
             shrink = progress.exceeds(now.since_best, patience) & may_shrink
             smaller = jnp.maximum(state.scale * factor, min_scale).astype(jnp.float32)
             return PlateauState(jnp.where(shrink, smaller, state.scale), now)
 
         return search.rewrite(opt_state, PlateauState, advance)
 
-    plateau = Plateau(*transformation(init, update))
+    plateau = Plateau(*transformation(init, update, "scale_on_plateau"))
     plateau.report = report
     return plateau

@@ -16,12 +16,15 @@ def start(mode: str) -> Progress:
     return Progress(worst, jnp.zeros((), jnp.int32), jnp.zeros((), bool))
 
 
-def record(progress: Progress, name: str, value: ArrayLike, mode: str) -> Progress:
-    """Records an evaluation. Only a strictly better value counts, which a NaN never is."""
+def record(
+    progress: Progress, name: str, value: ArrayLike, mode: str, min_delta: Scalar
+) -> Progress:
+    """Records an evaluation. Only a gain of more than `min_delta` counts, which a NaN never is."""
     value = jnp.asarray(value, jnp.float32)
     if value.ndim:
         raise ValueError(f"{name} must be a scalar, got shape {value.shape}.")
-    better = value < progress.best if mode == "min" else value > progress.best
+    gain = progress.best - value if mode == "min" else value - progress.best
+    better = gain > min_delta
     since = jnp.where(better, 0, optax.safe_increment(progress.since_best))
     return Progress(jnp.where(better, value, progress.best), since, better)
 

@@ -43,6 +43,7 @@ class EarlyStopping:
         max_hours: The limit on the time, counting that before a resume.
         loss_patience: The limit on evaluations with no lower loss.
         score_patience: The limit on evaluations with no higher score.
+        min_delta: A smaller gain of either is no improvement, and does not become the best.
 
     Raises:
         ValueError: If a limit is negative. `None` turns a rule off.
@@ -60,12 +61,14 @@ class EarlyStopping:
     max_hours: float | None = None
     loss_patience: int | None = None
     score_patience: int | None = None
+    min_delta: float = 0.0
 
     def __post_init__(self) -> None:
         if self.max_hours is not None:
             check_number("max_hours", self.max_hours, at_least=0, below=None)
         progress.check_patience("loss_patience", self.loss_patience)
         progress.check_patience("score_patience", self.score_patience)
+        check_number("min_delta", self.min_delta, at_least=0)
 
     def init(self) -> StoppingState:
         """Returns the state of a new run."""
@@ -103,7 +106,7 @@ class EarlyStopping:
         def advance(old: Progress, name: str, value: ArrayLike | None, mode: str) -> Progress:
             if value is None:
                 return old._replace(is_best=jnp.zeros((), bool))
-            return progress.record(old, name, value, mode)
+            return progress.record(old, name, value, mode, self.min_delta)
 
         now = state.hours if hours is None else jnp.asarray(hours, jnp.float32)
         losses = advance(state.loss, "loss", loss, "min")

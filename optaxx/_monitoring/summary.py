@@ -13,7 +13,7 @@ from optaxx._precision.storage import precise_weights
 from optaxx._state import classes, search
 from optaxx._state.checks import forgotten_calls, link_order
 from optaxx._state.description import Part, describe
-from optaxx._state.printing import Text, nbytes, size_in_words
+from optaxx._state.printing import Text, aligned, nbytes, size_in_words
 from optaxx._state.traits import Does
 from optaxx._state.wrapping import Inner, as_inner
 from optaxx._tables.indexed_slices import IndexedSlices, Leaf, is_sparse
@@ -43,14 +43,14 @@ def summary(
     If the leaves have different rules, or a trust ratio, a column names them. If any state is in
     int8, another names those fields.
 
-    If any leaf is sparse, a line says whether its steps use the native kernels, or else why not.
+    If any step is sparse, a line says whether its steps use the native kernels, or else why not.
     Another names any half-precision weights whose small steps are lost, as under a stock optimizer.
     A third names any of Flax's float8 statistics that would be trained.
 
     Args:
         optimizer: The whole optimizer.
         params: The parameters, or their `jax.ShapeDtypeStruct`s. With those, the pruned shares
-            are unknown.
+            are unknown. An NNX model's statistics, such as BatchNorm's, are left out.
         sparse: A mask of the leaves whose gradients will be `IndexedSlices`.
 
     Returns:
@@ -67,7 +67,9 @@ def summary(
         Sparse steps use ...
     """
     tx = as_inner("optimizer", optimizer)
+    is_statistic = flax_boxes.is_statistic
     params = flax_boxes.read_mutable(params)
+    params = jax.tree.map(lambda x: None if is_statistic(x) else x, params, is_leaf=is_statistic)
     leaves = Leaves(params)
     weights = leaves.arrays()
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in weights)
@@ -76,12 +78,10 @@ def summary(
         decays, trains = _moves(tx, leaves)
 
     grads: list[Leaf] = list(weights)
-    tables = []
     for i, is_table in enumerate(leaves.selected(sparse, "sparse")):
         if is_table:
             shape = weights[i].shape
             grads[i] = IndexedSlices([0], jnp.zeros((1, *shape[1:])), shape)
-            tables.append(weights[i])
     are_rounded = []
 
     def update(arguments: tuple[Tree, Tree, Tree]) -> Tree:
@@ -121,20 +121,15 @@ def summary(
         titles.append("int8")
     rows.append({"path": "total", "state": size_in_words(nbytes(state))})
 
-    lines = _aligned(titles, rows)
+    cells = [[row.get(title, "") for title in titles] for row in rows]
+    lines = aligned([titles, *cells], left=len(titles))
+    tables = [
+        weight for weight, row in zip(weights, rows, strict=False) if row["update"] == "sparse"
+    ]
     if tables:
         lines.append(kernel.in_use(tables))
     lines += _cautions(leaves, trains, are_rounded, state)
     return Text("\n".join(lines))
-
-
-def _aligned(titles: list[str], rows: list[dict[str, str]]) -> list[str]:
-    """Returns the lines of a table with these columns."""
-    table = [titles]
-    for row in rows:
-        table.append([row.get(title, "") for title in titles])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
 
 
 def _cautions(leaves: Leaves, trains: jax.Array, are_rounded: list[bool], state: Tree) -> list[str]:

@@ -119,7 +119,7 @@ def compact_state(
         out = jax.tree.map(lambda x: widen(x) if is_half(x) else x, out)
         return out, CompactState._make([count.as_field(), layout.encoded(new_state, new_arrays)])
 
-    return transformation(init, update)
+    return transformation(init, update, "compact_state")
 
 
 @dataclasses.dataclass(frozen=True)

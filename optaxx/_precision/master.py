@@ -185,7 +185,7 @@ def _wrap(inner: Inner, bits: int) -> Transformation:
         new_state = RoundingState._make([count.as_field(), new_extras, inner_state])
         return out, skip.handled(new_state, "correction")
 
-    return transformation(init, update)
+    return transformation(init, update, wrapper_name)
 
 
 def _narrow_weights(

@@ -73,7 +73,7 @@ def clip_by_global_norm(
             out.append(scaled(g, factor if is_clipped else 1))
         return leaves.replace(out), ClipState(norm.astype(jnp.float32))
 
-    return transformation(init, update)
+    return transformation(init, update, "clip_by_global_norm")
 
 
 def clip_by_norm(
@@ -110,7 +110,7 @@ def clip_by_norm(
             out.append(stacked_layers.times(g, clip_factor(root(square), max_norm)))
         return leaves.only_gradients(out)
 
-    return stateless(apply, stacked=masks.check("stacked", stacked))
+    return stateless("clip_by_norm", apply, stacked=masks.check("stacked", stacked))
 
 
 def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtraArgs:
@@ -149,7 +149,7 @@ def clip_by_value(low: Scalar, high: Scalar) -> optax.GradientTransformationExtr
         link_order.check_change("clip_by_value", leaves)
         return leaves.only_gradients(map(clip, leaves))
 
-    return stateless(apply)
+    return stateless("clip_by_value", apply)
 
 
 def clip_factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:

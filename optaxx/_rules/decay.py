@@ -78,8 +78,10 @@ def add_decay(
         return out, DecayState(optax.safe_increment(state.count))
 
     if callable(l2) or callable(l1):
-        return transformation(init, update)
-    return stateless(lambda leaves: apply(leaves, jnp.zeros((), jnp.int32)), mask=mask)
+        return transformation(init, update, "add_decay")
+    # Every optimizer has two of these, which should not show unless they act.
+    name = "" if is_zero(l2) and is_zero(l1) else "add_decay"
+    return stateless(name, lambda leaves: apply(leaves, jnp.zeros((), jnp.int32)), mask=mask)
 
 
 def _decayed(x: Leaf, weight: jax.Array, l2: Scalar, l1: Scalar) -> Leaf:

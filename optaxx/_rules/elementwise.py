@@ -132,6 +132,7 @@ def elementwise(
     if mu_dtype is not None:
         first_formats["mu"] = formats.requested(mu_dtype, "mu_dtype")
 
+    rule_name = state_type.__name__.removesuffix("State")
     is_linear = all(slot.linear for slot in slots.values())
     check_place = link_order.check_change if is_linear else link_order.check_rule
 
@@ -147,7 +148,7 @@ def elementwise(
 
     def update(updates: Tree, state: S, params: Tree = None, **extra: object) -> tuple[Tree, S]:
         grads = Leaves(updates, params)
-        check_place(state_type.__name__.removesuffix("State"), grads)
+        check_place(rule_name, grads)
         skip = Skip.of(state)
         now = CountAndRows.of(state.count).next()
         formula = formula_at(now.count.astype(float))
@@ -187,7 +188,7 @@ def elementwise(
             fields[name] = _as_tree(grads, leaves, getattr(state, name))
         return grads.replace(directions), skip.handled(make_state(now.as_field(), fields), *slots)
 
-    return transformation(init, update)
+    return transformation(init, update, f"scale_by_{rule_name.lower()}")
 
 
 def on_every_entry(step: LeafStep, g: Leaf, old: list[Stored]) -> tuple[jax.Array, list[Stored]]:

@@ -74,4 +74,4 @@ def scale_by_learning_rate(
         new_state = LearningRateState._make([count.next().as_field(), jnp.array(rate, jnp.float32)])
         return addable(updates), new_state
 
-    return transformation(init, update)
+    return transformation(init, update, "scale_by_learning_rate")

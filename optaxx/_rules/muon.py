@@ -156,7 +156,7 @@ def scale_by_muon(
                 steps[i] = inner_product * steps[i]
         return leaves.replace(steps), state
 
-    return transformation(init, update)
+    return transformation(init, update, "scale_by_muon")
 
 
 def _steps(

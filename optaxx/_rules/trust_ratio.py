@@ -130,7 +130,7 @@ def scale_by_trust_ratio(
             ratios[leaves.names[i]] = ratio.astype(jnp.float32)
         return leaves.replace(out), TrustRatioState(ratios)
 
-    return transformation(init, update)
+    return transformation(init, update, "scale_by_trust_ratio")
 
 
 def _measure(directions: Sequence[Leaf]) -> list[tuple[Leaf, jax.Array]]:

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.core
@@ -36,6 +36,19 @@ def size_in_words(size: int) -> str:
     power = min((len(str(size)) - 1) // 3, 4)
     prefix = "kMGT"[power - 1]
     return f"{size / 1000**power:.1f} {prefix}B"
+
+
+def aligned(table: Sequence[Sequence[str]], left: int) -> list[str]:
+    """Returns the lines of a table. The first columns are aligned `left`, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = []
+    for cells in table:
+        padded = [
+            *map(str.ljust, cells[:left], widths),
+            *map(str.rjust, cells[left:], widths[left:]),
+        ]
+        lines.append("  ".join(padded).rstrip())
+    return lines
 
 
 def brief(state: Tree) -> str:

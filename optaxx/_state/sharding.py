@@ -127,7 +127,7 @@ def shard_state(
                 moves[i] = move
         return steps.replace(moves), state
 
-    return transformation(init, update)
+    return transformation(init, update, "shard_state")
 
 
 def replicated(
@@ -167,7 +167,7 @@ def replicated(
         with meshes.all_replicated():
             return checked.update(updates, state, params, **extra)
 
-    return transformation(init, update)
+    return transformation(init, update, "replicated")
 
 
 def _refuse_stock_muon(state: Tree, mesh: Mesh) -> None:

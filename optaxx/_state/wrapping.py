@@ -1,8 +1,10 @@
 """Between our typed functions and optax's untyped pair of them."""
 
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Protocol, TypeAlias, TypeVar, cast
 
+import jax
 import optax
 
 from optaxx._state.checks import link_order
@@ -30,12 +32,32 @@ class Inner(Protocol):
     ) -> tuple[Tree, Tree]: ...
 
 
-def transformation(init: Callable[[Tree], S], update: Update[S]) -> Transformation:
-    """Pairs the two functions, which must agree on the type of the state."""
+def transformation(init: Callable[[Tree], S], update: Update[S], name: str = "") -> Transformation:
+    """Pairs the two functions, which must agree on the type of the state.
+
+    The name shows in a profile of a step, and in `explain`. What is only a part of a link has none.
+    """
+    update = link_order.passing_notes_on(update)
     return Transformation(
         cast(optax.TransformInitFn, lambda params: init(flax_boxes.read_mutable(params))),
-        cast(optax.TransformUpdateExtraArgsFn, link_order.passing_notes_on(update)),
+        cast(optax.TransformUpdateExtraArgsFn, _named(name, update) if name else update),
     )
+
+
+def _named(name: str, update: Update[S]) -> Update[S]:
+    def named_update(
+        updates: Tree, state: S, params: Tree = None, **extra: object
+    ) -> tuple[Tree, S]:
+        with jax.named_scope(name):
+            return update(updates, state, params, **extra)
+
+    return named_update
+
+
+def name_of_link(frame: FrameType) -> str | None:
+    """Returns the name of one of our links, if this is a call of its `update`."""
+    is_ours = frame.f_globals is globals() and frame.f_code.co_name == "named_update"
+    return frame.f_locals["name"] if is_ours else None
 
 
 def as_transformation(name: str, value: Optimizer) -> Transformation:
@@ -61,13 +83,13 @@ def as_inner(name: str, value: Optimizer) -> Inner:
 
 
 def stateless(
-    fn: Callable[[Leaves], Iterable[Leaf]], **named_masks: masks.Mask
+    name: str, fn: Callable[[Leaves], Iterable[Leaf]], **named_masks: masks.Mask
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces the leaves by `fn(leaves)`. Its `init` checks the masks."""
 
     def init(params: Tree) -> optax.EmptyState:
-        for name, mask in named_masks.items():
-            masks.select(name, mask, params)
+        for argument, mask in named_masks.items():
+            masks.select(argument, mask, params)
         return optax.EmptyState()
 
     def update(
@@ -76,9 +98,11 @@ def stateless(
         leaves = Leaves(updates, params)
         return leaves.replace(fn(leaves)), state
 
-    return transformation(init, update)
+    return transformation(init, update, name)
 
 
 def scale(factor: Scalar) -> optax.GradientTransformationExtraArgs:
     """Like `optax.scale`, for sparse and half-precision leaves too."""
-    return stateless(lambda leaves: leaves.only_gradients(scaled(x, factor) for x in leaves))
+    return stateless(
+        "scale", lambda leaves: leaves.only_gradients(scaled(x, factor) for x in leaves)
+    )

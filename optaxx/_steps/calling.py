@@ -7,10 +7,12 @@ import jax
 
 from optaxx._dtypes import is_float
 from optaxx._gradients import interpreter
+from optaxx._state import search
 from optaxx._state.base import check_state, require_parameters
+from optaxx._state.host_memory import where_it_was
 from optaxx._steps.ordinary import Loss, Outcome
 from optaxx._trees import flax_boxes
-from optaxx._types import T, Tree
+from optaxx._types import Tree
 
 Params = TypeVar("Params")
 Rest = ParamSpec("Rest")
@@ -39,8 +41,7 @@ def as_step(
         pairs = list(zip(leaves, is_trained, strict=True))
         weights = structure.unflatten(x if trained else None for x, trained in pairs)
 
-        # `nnx.Optimizer` puts its state into boxes of its own, and steps without any.
-        is_of_nnx = _has_a(state, "flax.", "OptState")
+        is_of_nnx = flax_boxes.is_of_an_nnx_optimizer(state)
         if is_of_nnx:
             weights, state = flax_boxes.unbox((weights, state))
 
@@ -52,7 +53,7 @@ def as_step(
             return interpreter.call_purely(lambda p: fun(p, *args, **kwargs), with_weights(weights))
 
         out = run(loss, weights, state)
-        new_state = _where_it_was(out.state, state)
+        new_state = where_it_was(out.state, state)
         if is_of_nnx:
             new_state = flax_boxes.rebox(new_state, opt_state)
         return with_weights(out.weights), new_state, cast(Value, out.result), out.norm
@@ -60,39 +61,12 @@ def as_step(
     return step
 
 
-def is_on_host(x: jax.Array) -> bool:
-    return jax.typeof(x).memory_space == jax.memory.Space.Host
-
-
-def on_device(tree: T) -> T:
-    """Fetches any arrays that are in host memory."""
-
-    def fetched(x: jax.Array) -> jax.Array:
-        return jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x
-
-    return jax.tree.map(fetched, tree)
-
-
-def _where_it_was(new_state: T, old_state: Tree) -> T:
-    if not any(map(is_on_host, jax.tree.leaves(old_state))):
-        return new_state
-
-    def placed(new: jax.Array, old: jax.Array) -> jax.Array:
-        must_move = is_on_host(old) and not is_on_host(new)
-        return jax.device_put(new, jax.memory.Space.Host) if must_move else new
-
-    return jax.tree.map(placed, new_state, old_state)
-
-
 def _are_trained(params: Tree) -> list[bool]:
-    """In an Equinox model, a Python float is a setting, such as the rate of a dropout."""
-    has_settings = _has_a(params, "equinox.", "Module")
-    leaves = jax.tree.leaves(params)
-    return [is_float(x) and not (has_settings and isinstance(x, float)) for x in leaves]
-
-
-def _has_a(tree: Tree, package: str, ending: str) -> bool:
-    def is_one(node: Tree) -> bool:
-        return flax_boxes.is_a(node, package, ending)
-
-    return any(map(is_one, jax.tree.leaves(tree, is_leaf=is_one)))
+    # In an Equinox model, a Python float is a setting, such as the rate of a dropout.
+    has_settings = flax_boxes.has_a(params, "equinox.", "Module")
+    are_statistics = search.within(params, flax_boxes.is_statistic)
+    flags = []
+    for x, is_statistic in zip(jax.tree.leaves(params), are_statistics, strict=True):
+        is_setting = has_settings and isinstance(x, float)
+        flags.append(is_float(x) and not is_setting and not is_statistic)
+    return flags

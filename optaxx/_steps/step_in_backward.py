@@ -14,10 +14,11 @@ import optax
 
 from optaxx._arguments import check_boolean, check_number
 from optaxx._state import search
+from optaxx._state.host_memory import is_on_host, on_device
 from optaxx._state.traits import Does
 from optaxx._state.wrapping import as_inner
 from optaxx._steps.backward import listed_layers, passes, planning, program, refusals
-from optaxx._steps.calling import Params, Rest, Value, as_step, is_on_host, on_device
+from optaxx._steps.calling import Params, Rest, Value, as_step
 from optaxx._steps.ordinary import Loss, Outcome, Step
 from optaxx._trees import masks
 from optaxx._trees.masks import Mask

@@ -9,8 +9,9 @@ import jax
 import optax
 
 from optaxx._arguments import check_boolean
+from optaxx._state.host_memory import on_device
 from optaxx._state.wrapping import as_inner
-from optaxx._steps.calling import Params, Rest, Value, as_step, on_device
+from optaxx._steps.calling import Params, Rest, Value, as_step
 from optaxx._steps.ordinary import Loss, Outcome, Step
 from optaxx._trees import masks
 from optaxx._trees.masks import Mask

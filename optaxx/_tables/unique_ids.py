@@ -64,7 +64,7 @@ def _sums_by_doubling(values: jax.Array, place: jax.Array, count: int) -> jax.Ar
         return x.at[at].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
     def double(power: jax.Array, sums: jax.Array) -> jax.Array:
-        ahead = position + (1 << power).astype(jnp.int32)
+        ahead = position + jnp.asarray(1 << power, jnp.int32)
         ahead = jnp.where(take(place, ahead, -1) == place, ahead, len(place))
         return sums + take(sums, ahead, 0)
 

@@ -91,9 +91,28 @@ def is_box(x: object) -> bool:
     return is_a(x, "flax.", ("Variable", "AxisMetadata"))
 
 
+def is_statistic(x: object) -> bool:
+    """Whether it is a kind of NNX variable that no optimizer trains."""
+    return is_a(x, "flax.", ("BatchStat", "Cache", "Intermediate"))
+
+
 def is_a(x: object, package: str, endings: str | tuple[str, ...]) -> bool:
     """Like `isinstance`, but goes by name, since neither Flax nor Equinox is a dependency."""
     return _descends(type(x), package, endings)
+
+
+def has_a(tree: Tree, package: str, ending: str) -> bool:
+    """Whether some node of a tree `is_a` such thing."""
+
+    def is_one(node: Tree) -> bool:
+        return is_a(node, package, ending)
+
+    return any(map(is_one, jax.tree.leaves(tree, is_leaf=is_one)))
+
+
+def is_of_an_nnx_optimizer(state: Tree) -> bool:
+    """`nnx.Optimizer` keeps its state in boxes of its own, and updates with no boxes at all."""
+    return has_a(state, "flax.", "OptState")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -152,7 +152,7 @@ def average_weights(
         new_state = outside.handled(new_state, "average", "seen_whole", "seen_part")
         return leaves.replace(moves), new_state
 
-    return transformation(init, update)
+    return transformation(init, update, "average_weights")
 
 
 def averaged_weights(params: T, opt_state: Tree) -> T:

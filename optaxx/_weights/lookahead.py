@@ -113,4 +113,4 @@ def lookahead(
         link_order.note_final("lookahead", Leaves(out))
         return out, skip.handled(new_state, "slow")
 
-    return transformation(init, update)
+    return transformation(init, update, "lookahead")

@@ -54,7 +54,7 @@ def _nth_smallest(arrays: list[jax.Array], rank: jax.Array) -> jax.Array:
         return jnp.stack([norms.over_shards(count) for count in counts]).sum()
 
     def refine(i: jax.Array, found: jax.Array) -> jax.Array:
-        trial = found | (bits.type(1) << (8 * bits.itemsize - 2 - i).astype(bits))
+        trial = found | (bits.type(1) << jnp.asarray(8 * bits.itemsize - 2 - i, bits))
         limit = trial.view(dtype)
         return jnp.where(jnp.isfinite(limit) & (count_below(limit) <= rank), trial, found)
 

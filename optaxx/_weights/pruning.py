@@ -204,7 +204,7 @@ def prune(
         new_state = PruneState(count, leaves.replace(pruned, state.pruned), inner_state)
         return leaves.replace(moves), Skip.of(state).handled(new_state, "pruned")
 
-    return transformation(init, update)
+    return transformation(init, update, "prune")
 
 
 def _own_limits(weight: jax.Array, percentile: Scalar, is_stacked: bool) -> jax.Array:

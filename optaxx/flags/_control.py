@@ -128,7 +128,7 @@ def control_from_args(args: Args) -> Control:
         >>> control = control_from_args({"pruning-percentile": 50, "stop-time-hr": 2})
         >>> tx = control.wrap(optaxx.adam())
         >>> control.stopping
-        EarlyStopping(max_hours=2.0, loss_patience=None, score_patience=None)
+        EarlyStopping(max_hours=2.0, loss_patience=None, score_patience=None, min_delta=0.0)
     """
     a = _parsing.read(args, _FLAGS)
 

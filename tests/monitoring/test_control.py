@@ -112,3 +112,27 @@ def test_a_time_limit_must_be_told_the_time():
             update(stopping.init(), loss=1.0)
     told = stopping.update(stopping.init(), hours=2.0)
     assert stopping.update(told, loss=1.0).reason == ox.StopReason.TIME
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_a_gain_below_min_delta_is_no_improvement_as_in_pytorch(mode):
+    torch = pytest.importorskip("torch")
+    optimizer = torch.optim.SGD([torch.ones(1)], 1.0)
+    theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, mode, patience=99, threshold=0.1, threshold_mode="abs"
+    )
+    plateau, stopping = (
+        ox.scale_on_plateau(mode=mode, min_delta=0.1),
+        ox.EarlyStopping(min_delta=0.1),
+    )
+    state, stop, key = plateau.init(None), stopping.init(), {"min": "loss", "max": "score"}[mode]
+    counts = []
+    for loss in 3.0, 2.96, 2.92, 2.88, 2.87, 2.0:
+        value = loss if mode == "min" else -loss
+        theirs.step(value)
+        state, stop = plateau.report(state, value), stopping.update(stop, **{key: value})
+        assert state.progress.since_best == getattr(stop, key).since_best == theirs.num_bad_epochs
+        counts.append(theirs.num_bad_epochs)
+    assert counts == [0, 1, 2, 0, 1, 0]
+    with pytest.raises(ValueError, match="min_delta"):
+        ox.EarlyStopping(min_delta=-1)

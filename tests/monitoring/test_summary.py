@@ -63,3 +63,13 @@ def test_lamb_is_told_from_adam():
     tx = optax.chain(ox.scale_by_adam(), ox.scale_by_trust_ratio(mask="kernel"))
     _, bias, kernel, _ = ox.summary(tx, params).splitlines()
     assert bias.endswith("Adam") and kernel.endswith("Adam, trust ratio")
+
+
+def test_batch_norms_statistics_are_not_listed_as_trained():
+    text = ox.summary(ox.adam(), nnx.BatchNorm(3, rngs=nnx.Rngs(0)))
+    assert [line.split()[0] for line in text.splitlines()] == ["path", "bias", "scale", "total"]
+
+
+def test_it_speaks_of_the_kernels_only_if_a_step_is_sparse():
+    assert "Sparse steps" not in ox.summary(ox.adam(), h.tree(), sparse="table")
+    assert "Sparse steps" in ox.summary(ox.lazy(ox.adam()), h.tree(), sparse="table")

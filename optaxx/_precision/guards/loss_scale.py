@@ -116,7 +116,7 @@ def dynamic_loss_scale(
             skip_state=skip_state,
         )
 
-    return transformation(init, update)
+    return transformation(init, update, "dynamic_loss_scale")
 
 
 def scale_loss(loss: ArrayLike, opt_state: Tree) -> jax.Array:

@@ -56,7 +56,7 @@ def skip_nonfinite(
     ) -> tuple[Tree, SkipState]:
         return guarded_update(checked, updates, state, params, extra, unscale=1.0)
 
-    return transformation(lambda params: guarded_init(checked, params), update)
+    return transformation(lambda params: guarded_init(checked, params), update, "skip_nonfinite")
 
 
 def guarded_init(inner: Inner, params: Tree) -> SkipState:

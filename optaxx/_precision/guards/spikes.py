@@ -123,7 +123,7 @@ def skip_spikes(
         spikes = jnp.where(is_spike, optax.safe_increment(state.spikes), state.spikes)
         return out, outside.handled(SpikeState.of(is_bad, spikes, now, inner_state), "inner_state")
 
-    return transformation(init, update)
+    return transformation(init, update, "skip_spikes")
 
 
 def _after_a_spike(past: NormHistory) -> NormHistory:

@@ -195,4 +195,4 @@ def muon(
             refuse_unnamed_stacks(Leaves(params), stacked)
         return both.init(params)
 
-    return transformation(init, cast(Update[Tree], both.update))
+    return transformation(init, cast(Update[Tree], both.update), "muon")

@@ -99,7 +99,7 @@ def deferred_momentum(
         ring = backlog.advance_momentum(state.ring, functools.partial(rule, 0))
         return deferral.step(rule, grads, weights, state, rate, ring, NO_MOMENTUM_STEPS)
 
-    return transformation(init, update)
+    return transformation(init, update, "deferred_momentum")
 
 
 def deferred_adam(
@@ -211,4 +211,4 @@ def deferred_adam(
             decays=as_dict(state.decays) | flags(grads) or state.decays,
         )
 
-    return transformation(init, update)
+    return transformation(init, update, "deferred_adam")

@@ -108,7 +108,7 @@ def lazy(
         new_state = LazyState(step.as_state(arrays))
         return out.replace(moves.values()), Skip.of(state).handled(new_state, "inner_state")
 
-    return transformation(init, update)
+    return transformation(init, update, "lazy")
 
 
 def _in_rounds(

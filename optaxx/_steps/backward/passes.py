@@ -12,11 +12,11 @@ from optaxx._dtypes import shape_of
 from optaxx._gradients import interpreter
 from optaxx._gradients.interpreter import Node, values_of
 from optaxx._groups.stack import layer_of
+from optaxx._state.host_memory import on_device
 from optaxx._steps.backward.layered import Layered, is_small
 from optaxx._steps.backward.one_layer import OneLayer, Values
 from optaxx._steps.backward.planning import Pass, Plan
 from optaxx._steps.backward.program import Program, type_of
-from optaxx._steps.calling import on_device
 
 
 def run(program: Program, plan: Plan, hosted: Mapping[Var, jax.Array]) -> list[jax.Array]:

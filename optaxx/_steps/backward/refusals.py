@@ -37,11 +37,13 @@ def of_the_model(leaf: str, eqn: JaxprEqn) -> ValueError:
 
 
 def of_a_link(eqn: JaxprEqn) -> ValueError:
+    # Our links name their operations, and stock optax's do not.
+    place = f" in {eqn.source_info.name_stack}" if str(eqn.source_info.name_stack) else ""
     return ValueError(
         "A link outside per_layer needs a stack's whole gradient or update at once, for "
-        f"{eqn.primitive.name!r}. Move it inside per_layer, where it sees one layer. Outside may "
-        "stand train_only, dynamic_loss_scale, skip_nonfinite, skip_spikes, clip_by_global_norm "
-        "and scale_on_plateau."
+        f"{eqn.primitive.name!r}{place}. Move it inside per_layer, where it sees one layer. "
+        "Outside may stand train_only, dynamic_loss_scale, skip_nonfinite, skip_spikes, "
+        "clip_by_global_norm and scale_on_plateau."
     )
 
 

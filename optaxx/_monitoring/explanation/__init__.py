@@ -1,0 +1,1 @@
+"""What each link of a chain does in one update."""
