@@ -8,6 +8,7 @@ nav:
       - from-optax.md
       - frameworks.md
       - how-to.md
+      - trouble.md
   - Tables:
       - sparse.md
       - recommenders.md

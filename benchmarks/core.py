@@ -1,4 +1,4 @@
-"""The library's core: Adamax, sparse momentum, and the README's whole chain."""
+"""The library's core: Adamax, sparse momentum, and the whole chain."""
 
 from functools import partial
 from types import ModuleType
@@ -88,5 +88,5 @@ CASES = {
     "Sparse momentum": partial(momentum, nesterov=False, l2_decay=0.0),
     "Sparse momentum, Nesterov": partial(momentum, nesterov=True, l2_decay=0.0),
     "Sparse momentum, Nesterov and L2": partial(momentum, nesterov=True, l2_decay=1e-4),
-    "The README's chain": whole_chain,
+    "The core chain": whole_chain,
 }

@@ -26,7 +26,7 @@ HEADLINES = {
     "Adamax, on 30M weights": "Adamax",
     "Sparse momentum, on 4,096 rows of a table of a million": "Sparse momentum",
     "The same with Nesterov and L2 decay": "Sparse momentum, Nesterov and L2",
-    "The core chain above, on those weights and that table": "The README's chain",
+    "The core chain, on those weights and that table": "The core chain",
     "Lazy Adam on that table": "Lazy Adam, Zipf ids",
     "AdamW on that table, with the idle rows' steps put off": "Deferred AdamW, with catch_up",
     "AdamW with a loss scale and a clip, on 30M weights": "Float16 step",

@@ -56,7 +56,7 @@ from optaxx._weights.lookahead import lookahead
 from optaxx._weights.pruning import apply_pruning, prune
 from optaxx._weights.saving import get_master_weights, set_master_weights
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if not typing.TYPE_CHECKING:  # A type checker would take any name to exist.
     __getattr__ = left_to_optax(__name__)

@@ -6,7 +6,7 @@ from optaxx._types import T, Tree
 
 
 def is_on_host(x: jax.Array) -> bool:
-    return jax.typeof(x).memory_space == jax.memory.Space.Host
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
 
 
 def on_device(tree: T) -> T:

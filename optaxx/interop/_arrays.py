@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optaxx._state.host_memory import is_on_host
 from optaxx._types import Shape
 from optaxx.interop import _shards
 
@@ -87,7 +88,9 @@ def placed_like(value: np.ndarray, template: jax.Array) -> jax.Array:
     sharding = getattr(template, "sharding", None)
     if sharding is None or not getattr(template, "committed", True):
         return jnp.array(value)
-    return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
+    array = jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
+    # Only `device_put` gives an array the type that says that it is on the host.
+    return jax.device_put(array, sharding, may_alias=False) if is_on_host(template) else array
 
 
 def require_fit(

@@ -203,3 +203,26 @@ def test_an_effect_of_the_backward_pass_happens_once_or_is_refused(is_scanned):
     assert ref[...] == (3 if is_scanned else 2)
     with pytest.raises(ValueError, match="side effect"):
         jax.jit(ox.step_in_backward(loss, tx, max_norm=1.0))(params, tx.init(params), ref)
+
+
+def test_nnx_dropout_in_a_scan_moves_its_counts_on():
+    from flax import nnx
+
+    @nnx.split_rngs(splits=3)
+    @nnx.vmap
+    def make(rngs):
+        return nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    graph, params, rest = nnx.split(nnx.Dict(layers=make(nnx.Rngs(0))), nnx.Param, ...)
+
+    def loss(params, x):
+        model = nnx.merge(graph, params, rest, copy=True)
+        x = nnx.scan(lambda x, f: x + f(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(
+            x, model.layers
+        )
+        return jnp.mean(x**2), jax.tree.leaves(nnx.state(model, nnx.RngCount))
+
+    tx = ox.skip_nonfinite(BY_LAYER)
+    with jax.numpy_rank_promotion("allow"):
+        *_, ((_, counts), _) = assert_is_the_train_step(loss, tx, params, has_aux=True)
+    assert counts[0].tolist() == [1, 1, 1]
