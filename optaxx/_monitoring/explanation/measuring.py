@@ -74,7 +74,8 @@ def kept_share(weight: jax.Array, step: Leaf) -> float:
     if is_sparse(step) or not is_half(weight):
         return 1.0
     moved = widen((weight + step).astype(weight.dtype)) - widen(weight)
-    return ratio(size(moved), size(step))
+    rounding = flow(moved, step, step)
+    return ratio(rounding.product, rounding.square_in)
 
 
 @jax.jit
