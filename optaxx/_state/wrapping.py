@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias, TypeVar, cast
 import jax
 import optax
 
+from optaxx._arguments import is_zero
 from optaxx._state.checks import link_order
 from optaxx._state.checks.link_order import Update
 from optaxx._state.checks.order_check import check_rounding
@@ -104,5 +105,6 @@ def stateless(
 def scale(factor: Scalar) -> optax.GradientTransformationExtraArgs:
     """Like `optax.scale`, for sparse and half-precision leaves too."""
     return stateless(
-        "scale", lambda leaves: leaves.only_gradients(scaled(x, factor) for x in leaves)
+        "" if is_zero(factor - 1) else "scale",
+        lambda leaves: leaves.only_gradients(scaled(x, factor) for x in leaves),
     )

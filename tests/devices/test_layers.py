@@ -34,12 +34,14 @@ def loss(params, x):
 
 
 @pytest.mark.parametrize("name", RULES)
-@pytest.mark.parametrize("max_norm", [None, 0.1])
-def test_gives_the_result_of_one_device_and_keeps_every_sharding(name, max_norm, mesh):
+@pytest.mark.parametrize("clips", [False, True])
+def test_gives_the_result_of_one_device_and_keeps_every_sharding(name, clips, mesh):
     params = {"layers": stack(0, depth=16, width=64), "head": jnp.ones(64) / 64}
     x = h.tree(1, shapes={"x": (8, 64)})["x"]
     tx = ox.per_layer(RULES[name], "layers")
-    step = ox.step_in_backward(loss, tx, max_norm=max_norm)
+    if clips:
+        tx = ox.skip_spikes(optax.chain(ox.clip_by_global_norm(0.1), tx))
+    step = ox.step_in_backward(loss, tx)
     expected, _, _, expected_norm = jax.jit(step)(params, tx.init(params), x)
 
     with jax.set_mesh(mesh):
@@ -56,3 +58,18 @@ def test_gives_the_result_of_one_device_and_keeps_every_sharding(name, max_norm,
             assert new.sharding.is_equivalent_to(params["layers"]["kernel"].sharding, 3)
             assert old.sharding.is_equivalent_to(new.sharding, 3)
     assert "[16,64,64]" not in program.as_text().partition("\n")[2]  # No device has a whole stack.
+
+
+def test_inside_shard_map_with_a_guard_and_a_clip():
+    def mean_loss(params, x):
+        return jax.lax.pmean(loss(params, x), "data")
+
+    params, x = {"layers": stack(0), "head": jnp.ones(8)}, h.tree(1, shapes={"x": (8, 8)})["x"]
+    rule = ox.per_layer(ox.sgd(0.1, 0.9), "layers")
+    tx = ox.dynamic_loss_scale(optax.chain(ox.clip_by_global_norm(0.1), rule))
+    expected = jax.jit(ox.train_step(loss, tx))(params, tx.init(params), x)
+    with jax.set_mesh(jax.make_mesh((8,), ("data",))):
+        step = ox.step_in_backward(mean_loss, tx)
+        step = jax.shard_map(step, in_specs=(P(), P(), P("data")), out_specs=P())
+        actual = jax.jit(step)(params, tx.init(params), jax.device_put(x, P("data")))
+    h.assert_close(actual, expected, 1e-4)

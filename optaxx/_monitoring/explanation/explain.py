@@ -32,7 +32,8 @@ def explain(
     """Runs one update, and reports what each link of the chain did, and what looks wrong.
 
     It sees our links, stock optax's and your own. It changes nothing, and runs outside `jit`, so it
-    is slower than a step and holds a second copy of the state. Every size is a norm.
+    holds a second copy of the state, and its first call on a large model can take a minute. Every
+    size is a norm.
 
     A rule's direction points uphill, as the gradient does, until the learning rate turns it. The
     links inside `per_layer` are summed over the layers. Those inside an `accumulate` show only on a

@@ -29,7 +29,7 @@ def run(program: Program, plan: Plan, hosted: Mapping[Var, jax.Array]) -> list[j
     for task in plan.order:
         if not isinstance(task, Pass) and not _scans_a_derived_stack(task, plan.layered):
             interpreter.run_in(whole, task)
-            if task in readers:
+            if task in readers and task.primitive.name != "scan":
                 whole.update({var: _stored(whole[var]) for var in task.outvars})
             last_results[task] = [whole[var] for var in task.outvars]
             continue
@@ -74,6 +74,8 @@ def _stored(read: jax.Array) -> jax.Array:
 def _evidence(results: list[jax.Array], eqn: JaxprEqn) -> list[jax.Array]:
     """Returns what to wait for. A loop has ended once any of its results is known."""
     numbers = [x for x in results if not jnp.issubdtype(x.dtype, jax.dtypes.extended)]
+    # Inside `shard_map`, the number of the layer must not come to vary between the devices.
+    numbers = [x for x in numbers if not meshes.varying(x)]
     return sorted(numbers, key=jnp.size)[:1] if eqn.primitive.name == "scan" else numbers
 
 
