@@ -39,6 +39,15 @@ def explain(
     links inside `per_layer` are summed over the layers. Those inside an `accumulate` show only on a
     call that takes a step, and those inside `shard_map` do not show.
 
+    The report has its figures in three lists:
+
+    - `links` has a dictionary for each link, with its `name`, its `depth` in the chain, the `size`
+      of its result, the `factor` by which it changed that, and whether it is `downhill`.
+    - `leaves` has one for each leaf, with its `path`, the sizes of its unscaled `gradient`, its
+      `step` and its `weight`, and `step_to_weight`. `zero` and `not_finite` are shares of the
+      gradient's entries, or for a sparse one, of those in its listed rows.
+    - `findings` has the sentences on what looks wrong. It is empty for a healthy chain.
+
     Args:
         tx: The whole optimizer.
         grads: The gradients, dense or sparse, as you would pass them to `tx.update`. Under a loss
@@ -48,15 +57,7 @@ def explain(
         **extra: Any further keywords of `tx.update`.
 
     Returns:
-        A report that prints as tables, and shows as such in a notebook. It has three lists:
-
-        - `links` has a dictionary for each link, with its `name`, its `depth` in the chain, the
-          `size` of its result, the `factor` by which it changed that, and whether it is `downhill`.
-        - `leaves` has one for each leaf, with its `path`, the sizes of its unscaled `gradient`, its
-          `step` and its `weight`, and `step_to_weight`. `zero` and `not_finite` are shares of the
-          gradient's entries, or for a sparse one, of those in its listed rows.
-        - `findings` has the sentences on what looks wrong. It is empty for a healthy chain.
-
+        A report that prints as tables, and shows as such in a notebook.
     Raises:
         TypeError: If it is called under `jit`.
 

@@ -78,7 +78,7 @@ class OneLayer:
             if not used:
                 continue
             if isinstance(var, Var) and var not in needs:  # Only another platform's form reads it.
-                operands.append(jnp.zeros_like(type_of(inner)))
+                operands.append(jnp.zeros(type_of(inner).shape, type_of(inner).dtype))
             elif isinstance(var, Var) and var in scanned:
                 operands.append(self.get(var))
             else:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from optaxx._backends import meshes, scheduling
-from optaxx._dtypes import shape_of
 from optaxx._gradients import interpreter
 from optaxx._gradients.interpreter import Node, values_of
 from optaxx._groups.stack import layer_of
@@ -184,7 +183,7 @@ class _Loop:
 
 
 def _zeros_for_one_layer(var: Var) -> jax.Array:
-    return jnp.zeros_like(type_of(var), shape=shape_of(var.aval)[1:])
+    return jnp.zeros(type_of(var).shape[1:], type_of(var).dtype)
 
 
 def _typed_like(x: jax.Array, old: jax.Array) -> jax.Array:
