@@ -202,6 +202,7 @@ def test_a_sick_chain_gets_one_sentence(sentence):
     [
         (ox.lamb(0.01, adapt_mask="kernel|table"), {"params": NO_BIAS}),
         (ox.adam(1e-4), {"params": HALF}),
+        *((optax.noisy_sgd(1e-3, 1e4, key=seed), {}) for seed in range(4)),
         (ox.master_weights(optax.adam(1e-4)), {"params": HALF}),
         (ox.adam(), {"grads": optax.tree.scale(1e-7, GRADS)}),
         (ox.train_only(ox.adam(), "kernel"), {"grads": NAN}),

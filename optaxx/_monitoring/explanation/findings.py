@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import optax
 
+from optaxx._dtypes import is_float, shape_of
 from optaxx._monitoring.explanation import measuring
 from optaxx._monitoring.explanation.measuring import Entries
 from optaxx._monitoring.explanation.watching import Link
@@ -103,7 +104,7 @@ def _order(update: Update) -> Iterator[str]:
     for link in update.links:
         turned = [path for path in link.flows if len(turns.get(path, ())) == 1]
         name = link.name.removeprefix("optax.")
-        if turned and "decay" in name and link.total().factor != 1:
+        if turned and name == "add_decayed_weights" and link.total().factor != 1:
             yield f"{link.name} comes after the learning rate, so it grows the weights."
         if turned and name.removeprefix("scale_by_") in (*_RULES, "trust_ratio"):
             yield f"{link.name} comes after the learning rate, and cancels it."
@@ -128,8 +129,9 @@ def _turns_the_sign(link: Link) -> bool:
         return True
     if search.traits_of(link.state).does & Does.KEEPS_GRADIENTS:
         return False
-    # Decay can turn a small gradient round. A link that we do not know may be a whole optimizer.
-    return cosine < (-0.999 if "decay" in link.name else 0)
+    # Decay or noise can turn a small gradient too. A link with moments may be a whole optimizer.
+    has_moments = any(is_float(x) and shape_of(x) for x in jax.tree.leaves(link.state))
+    return cosine < (0 if has_moments else -0.999)
 
 
 def _clips(update: Update) -> Iterator[str]:

@@ -63,11 +63,11 @@ class Layered:
                 self.derived.add(eqn.outvars[0])
             return
 
-        needs_whole = [x for x in operands_of(eqn) if not is_movable or x not in (stacks or ())]
-        if len(scans) > 1 or any(x in self.scan_of and not is_small(x) for x in needs_whole):
+        sliced = stacks if stacks and is_movable else ()
+        needs_whole = [x for x in operands_of(eqn) if x in self.scan_of and x not in sliced]
+        if len(scans) > 1 or not all(map(is_small, needs_whole)):
             raise self._refusal(eqn)
-        scan_length = (scans[0].params["length"],)
-        if is_movable and shape_of(eqn.outvars[0].aval)[:1] == scan_length:
+        if not needs_whole:
             self.scan_of[eqn.outvars[0]] = scans[0]
             self.needs[eqn.outvars[0]] = operands_of(eqn)
 

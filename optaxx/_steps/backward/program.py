@@ -139,7 +139,7 @@ class _Flattening:
         if name in REDUCTIONS and gives_scalars and self._touches_a_stack(eqn):
             # The first half of this can be done one layer at a time.
             reduce = getattr(jax.lax, name)
-            by_layer = reduce(operands[0].value, eqn.params["axes"][1:])
+            by_layer = reduce(operands[0].value, tuple(range(1, len(operands[0].shape))))
             return [Node(reduce(by_layer, (0,)))]
         return interpreter.plainly(eqn, operands)
 
