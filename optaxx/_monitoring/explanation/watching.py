@@ -85,7 +85,7 @@ class _Watcher:
 
     def _enter(self, frame: FrameType) -> None:
         name = _name_of(frame)
-        if name is None or name in _PLUMBING or get_opaque_trace_state() != self._trace:
+        if name is None or name in _PLUMBING:
             return
         code = frame.f_code
         arguments = [x for x in code.co_varnames[: code.co_argcount] if x != "self"]
@@ -101,7 +101,8 @@ class _Watcher:
             given = float_leaves(updates)
         except (TypeError, ValueError):  # It is some other function, whose arguments are no trees.
             return
-        if given and given.keys() <= self.calls[0].given.keys():
+        has_our_leaves = given and given.keys() <= self.calls[0].given.keys()
+        if has_our_leaves and get_opaque_trace_state() == self._trace:  # Else it is only traced.
             self.calls.append(_Call(frame, Link(name, state), given))
 
     def _leave(self, result: object) -> None:
