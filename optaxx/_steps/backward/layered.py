@@ -31,6 +31,7 @@ class Layered:
     Attributes:
         scan_of: The backward scan in whose rounds each layered value is computed.
         needs: For each layered value, the operands that it depends on. A scan's own have none.
+        from_rules: The layered values that are computed from a result of `per_layer`.
         derived: The stacks that any loop can compute for its layer, from the program's arguments.
         producer: The equation that gives each value.
     """
@@ -38,6 +39,7 @@ class Layered:
     def __init__(self, program: Program) -> None:
         self.scan_of: dict[Var, JaxprEqn] = {}
         self.needs: dict[Var, list[Var]] = {}
+        self.from_rules: set[Var] = set()
         self.derived: set[Var] = set(program.inputs)
         self.producer = {var: eqn for eqn in program.jaxpr.eqns for var in eqn.outvars}
         self._leaf_of = _on_the_way_to_a_rule(program)
@@ -70,6 +72,8 @@ class Layered:
         if not needs_whole:
             self.scan_of[eqn.outvars[0]] = scans[0]
             self.needs[eqn.outvars[0]] = operands_of(eqn)
+            if not self.from_rules.isdisjoint(operands_of(eqn)):
+                self.from_rules.add(eqn.outvars[0])
 
     def _add_map(self, eqn: JaxprEqn) -> None:
         """An encoder and a decoder of one depth are one stack to `per_layer`, but two scans."""
@@ -93,6 +97,7 @@ class Layered:
                 raise refusals.of_two_scans([self._leaf_of[x] for x in needs if x in self.scan_of])
             self.scan_of[var] = scan
             self.needs[var] = list(needs)
+            self.from_rules.add(var)
 
     def _scans_of(self, operands: Iterable[Var]) -> list[JaxprEqn]:
         """Returns the scans that these come from. If there are several, small ones do not count."""

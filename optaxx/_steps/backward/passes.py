@@ -164,8 +164,13 @@ class _Loop:
         """Returns one layer of each new stack, and of each value that is needed whole."""
         new_vars = [self._task.written[x] for x in (*self._carried, *self._hosted)]
 
+        # A gradient is measured before the step, so that the two need not have scratch at once.
+        before = self._one_layer(layer, old, gradients)
+        early = [var for var in self._task.stacked if var not in self._layered.from_rules]
+        known = gradients | {var: before.get(var) for var in early}
+
         def step(old: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-            values = self._one_layer(layer, old, gradients)
+            values = self._one_layer(layer, old, known)
             values.expect([*new_vars, *self._task.stacked])
             new = [_typed_like(values.get(var), x) for var, x in zip(new_vars, old, strict=True)]
             return new, [values.get(var) for var in self._task.stacked]
