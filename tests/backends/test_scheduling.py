@@ -1,11 +1,13 @@
 """Each false dependency saves something. Without it, the compiler's program is worse."""
 
+import functools
 import importlib
 import types
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import optaxx as ox
@@ -45,11 +47,36 @@ def twins_step():
         return h.compiled(h.stepper(tx), params, jax.eval_shape(tx.init, params), grads)
 
 
+def backward_step(params, loss, tx):
+    step = ox.step_in_backward(loss, tx, has_aux=True)
+    return h.compiled(step, params, jax.eval_shape(tx.init, params))
+
+
+def step_that_returns_a_layer():
+    def loss(w):
+        return jax.lax.scan(layer, jnp.ones((2, 128)), w)[0].sum(), w[3]
+
+    return backward_step(jax.ShapeDtypeStruct((40, 128, 128), "float32"), loss, BY_LAYER)
+
+
+def clipped_step_on_a_list():
+    def loss(layers):
+        return functools.reduce(lambda x, w: layer(x, w)[0], layers, jnp.ones((2, 128))).sum(), 0
+
+    tx = optax.chain(ox.clip_by_global_norm(1.0), ox.sgd(0.1))
+    return backward_step([jax.ShapeDtypeStruct((128, 128), "float32")] * 16, loss, tx)
+
+
+def layer(x, w):
+    return jnp.tanh(x @ w), None
+
+
 def without_waiting(never, x, replacing=None, stored=False):
     return x if replacing is None else jnp.broadcast_to(x, replacing.shape)
 
 
 AVERAGED = ox.average_weights(ox.sgd(0.1), 0.9)
+BY_LAYER = ox.per_layer(ox.adam(), True)
 BITS_24 = ox.master_weights(ox.adam(), bits=24)
 # By module: a program, and the cost that is to be lower.
 USES = {
@@ -68,6 +95,8 @@ USES = {
     "_precision.storage.weight_average": (lambda: sparse_step(AVERAGED), h.temporaries),
     "_weights.averaging": (lambda: sparse_step(AVERAGED), h.temporaries),
     "_tables.arithmetic": (lambda: sparse_step(ox.sgd(0.1), lambda rows: rows), h.temporaries),
+    "_steps.backward.passes": (step_that_returns_a_layer, h.temporaries),
+    "_steps.backward.listed_layers": (clipped_step_on_a_list, h.temporaries),
 }
 
 
@@ -77,7 +106,7 @@ def test_a_false_dependency_saves_more_than_a_twentieth(module, monkeypatch):
     jax.clear_caches()
     with_it = cost(program())
 
-    stub = types.SimpleNamespace(after=without_waiting)
+    stub = types.SimpleNamespace(after=without_waiting, never_after=lambda _: False)
     monkeypatch.setattr(importlib.import_module(f"optaxx.{module}"), "scheduling", stub)
     jax.clear_caches()
     try:

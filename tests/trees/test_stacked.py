@@ -56,6 +56,6 @@ def test_each_layer_shows_its_trust_ratio():
 
 def test_misuse_is_loud():
     with pytest.raises(ValueError, match=r"'head' has shape \(4, 2\).*each layer"):
-        by_layer("head").init(tree(0))
+        h.run(by_layer("head"), tree(0), [tree(0)])
     with pytest.raises(ValueError, match="no axis to count layers"):
         ox.lamb(stacked=True).init({"scalar": jnp.ones(())})
