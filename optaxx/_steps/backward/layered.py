@@ -120,9 +120,9 @@ class Layered:
     def _refusal(self, eqn: JaxprEqn) -> ValueError:
         if any(map(self._is_in_the_update, operands_of(eqn))):
             return refusals.of_a_link(eqn)
-        names = [self._leaf_of.get(var) for var in (*eqn.outvars, *operands_of(eqn))]
-        leaf = min(filter(None, names), default=None)
-        return refusals.of_the_model(leaf, eqn) if leaf else refusals.of_a_link(eqn)
+        near = (*eqn.outvars, *operands_of(eqn))
+        leaves = [self._leaf_of[var] for var in near if var in self._leaf_of]
+        return refusals.of_the_model(min(leaves), eqn) if leaves else refusals.of_a_link(eqn)
 
     def _is_in_the_update(self, var: Var) -> bool:
         waiting = collections.deque([var])
@@ -130,7 +130,7 @@ class Layered:
         while waiting:
             eqn = self.producer.get(waiting.popleft())
             if eqn is not None and eqn not in seen:
-                if marked_leaf(eqn):
+                if marked_leaf(eqn) is not None:
                     return True
                 seen.add(eqn)
                 waiting += operands_of(eqn)
@@ -153,7 +153,8 @@ def _on_the_way_to_a_rule(program: Program) -> dict[Var, str]:
         elif not wanted.isdisjoint(eqn.outvars):
             stacks = stacked_operands(eqn) or []
             wanted.update(stacks)
-            if leaf := marked_leaf(eqn) or leaf_of.get(eqn.outvars[0]):
+            leaf = leaf_of.get(eqn.outvars[0], marked_leaf(eqn))
+            if leaf is not None:  # The path is empty if the parameters are one array.
                 leaf_of |= dict.fromkeys([*stacks, eqn.outvars[0]], leaf)
 
     # From its mark onwards, a gradient keeps its name.
