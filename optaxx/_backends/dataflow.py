@@ -1,8 +1,8 @@
 """Following a fact, such as "this comes from the weights", through a jaxpr."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from optaxx._types import T
 
@@ -42,3 +42,14 @@ def follow(
             results = [of_results(eqn, operands)] * len(eqn.outvars)
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yields every equation, at any depth. Of forms for several platforms, it takes the plain."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        inner = list(jaxprs_in_params(eqn.params))
+        if eqn.params.get("branches_platforms"):
+            inner = inner[-1:]
+        for program in inner:
+            yield from equations(program)

@@ -93,7 +93,7 @@ class Traits:
         steps: The fields that hold a number of steps applied, which an import sets.
         together: The fields that the rest of the state means nothing without.
         moments: The rule whose moments it holds, by the name that other frameworks know.
-        keeps: What else it holds that later steps depend on, in words for a warning.
+        keeps: What else it holds that later steps depend on, in words for a message.
     """
 
     does: Does = Does.NOTHING

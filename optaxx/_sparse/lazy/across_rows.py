@@ -13,12 +13,12 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from optaxx._backends import dataflow
 from optaxx._dtypes import shape_of
@@ -95,7 +95,7 @@ def keeps_rows_apart(
     # The gradient is zero outside its block, so a product over its rows alone loses nothing.
     others = set(jaxpr.invars[len(gradients) :])
     reads_more = any(_reads(eqn, others) for eqn in jaxpr.eqns)
-    for eqn in _equations(jaxpr):
+    for eqn in dataflow.equations(jaxpr):
         if _goes_by_position(eqn, rows) or (reads_more and _multiplies_rows(eqn, rows)):
             raise ValueError(
                 f"A transformation inside lazy mixes a table's rows ({eqn.primitive.name!r}), as "
@@ -113,7 +113,7 @@ def keeps_rows_apart(
             "leaves need this one."
         )
 
-    if all(_keeps_rows_apart(eqn, rows) for eqn in _equations(jaxpr)):
+    if all(_keeps_rows_apart(eqn, rows) for eqn in dataflow.equations(jaxpr)):
         return True
     padding = [0.0] * len(jaxpr.invars)
     dataflow.follow(jaxpr, padding, _known_value, functools.partial(_value_in_padding, rows))
@@ -144,17 +144,6 @@ def _value_in_padding(rows: int, eqn: JaxprEqn, operands: list[float]) -> float:
     if has_nan or name in ("mul", "div"):
         return math.prod(operands)
     return max(operands) if name in _KEEPS_ZEROS else 1.0
-
-
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Yields every equation, at any depth. Of forms for several platforms, it takes the plain."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        inner = list(jaxprs_in_params(eqn.params))
-        if eqn.params.get("branches_platforms"):
-            inner = inner[-1:]
-        for program in inner:
-            yield from _equations(program)
 
 
 def _reads(eqn: JaxprEqn, variables: set[Var]) -> bool:
@@ -222,7 +211,7 @@ def _keeps_rows_apart(eqn: JaxprEqn, rows: int) -> bool:
 def _constants(jaxpr: Jaxpr) -> set[bytes]:
     """Returns the scalars in a program. Unsigned ones are strides in rounding, and left out."""
     found = set()
-    for eqn in _equations(jaxpr):
+    for eqn in dataflow.equations(jaxpr):
         for var in eqn.invars:
             if isinstance(var, Literal) and not shape_of(var.aval):
                 value = np.asarray(var.val)

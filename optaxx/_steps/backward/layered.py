@@ -10,7 +10,6 @@ computed from such a stack layer by layer can be computed inside that scan inste
     new_weights = weights + update                    # Layered, and written in place.
 """
 
-import collections
 from collections.abc import Iterable
 
 from jax.extend.core import JaxprEqn, Var
@@ -42,6 +41,7 @@ class Layered:
         self.from_rules: set[Var] = set()
         self.derived: set[Var] = set(program.inputs)
         self.producer = {var: eqn for eqn in program.jaxpr.eqns for var in eqn.outvars}
+        self._program = program
         self._leaf_of = _on_the_way_to_a_rule(program)
         self._order = {eqn: place for place, eqn in enumerate(program.jaxpr.eqns)}
 
@@ -118,23 +118,12 @@ class Layered:
         return eqn
 
     def _refusal(self, eqn: JaxprEqn) -> ValueError:
-        if any(map(self._is_in_the_update, operands_of(eqn))):
+        marks = [x for x in self._program.jaxpr.eqns if marked_leaf(x) is not None]
+        if eqn in self._program.downstream_of([mark.outvars[0] for mark in marks]):
             return refusals.of_a_link(eqn)
         near = (*eqn.outvars, *operands_of(eqn))
         leaves = [self._leaf_of[var] for var in near if var in self._leaf_of]
         return refusals.of_the_model(min(leaves), eqn) if leaves else refusals.of_a_link(eqn)
-
-    def _is_in_the_update(self, var: Var) -> bool:
-        waiting = collections.deque([var])
-        seen = set()
-        while waiting:
-            eqn = self.producer.get(waiting.popleft())
-            if eqn is not None and eqn not in seen:
-                if marked_leaf(eqn) is not None:
-                    return True
-                seen.add(eqn)
-                waiting += operands_of(eqn)
-        return False
 
 
 def is_small(var: Var) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from optaxx._backends import meshes, scheduling
 from optaxx._gradients import interpreter
@@ -49,7 +49,7 @@ def run(program: Program, plan: Plan, hosted: Mapping[Var, jax.Array]) -> list[j
         if old in replaced:
             out.append(replaced[old])
         else:
-            out.append(var.val if isinstance(var, Literal) else whole[var])
+            out.append(interpreter.read(whole, var))
     return out
 
 

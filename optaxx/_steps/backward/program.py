@@ -1,14 +1,15 @@
 """The ordinary step as one flat list of equations, in which the gradients are marked."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, cast
 
 import jax
 import jax.ad_checkpoint
 import jax.core
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from optaxx._backends import dataflow
 from optaxx._dtypes import is_float, shape_of
 from optaxx._gradients import interpreter
 from optaxx._gradients.interpreter import Node, values_of
@@ -109,7 +110,7 @@ class _Flattening:
 
     def __init__(self, jaxpr: Jaxpr, weight_shapes: Sequence[Shape]) -> None:
         self._depths = {
-            (eqn.params["length"],) for eqn in _at_any_depth(jaxpr) if is_layer_map(eqn)
+            (eqn.params["length"],) for eqn in dataflow.equations(jaxpr) if is_layer_map(eqn)
         }
         self._stack_sizes = {math.prod(x) for x in weight_shapes if x[:1] in self._depths}
         self._from_gradients: set[Node] = set()
@@ -159,10 +160,3 @@ class _Flattening:
 
     def _is_like_a_stack(self, node: Node) -> bool:
         return node.shape[:1] in self._depths and math.prod(node.shape) in self._stack_sizes
-
-
-def _at_any_depth(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for body in jaxprs_in_params(eqn.params):
-            yield from _at_any_depth(body)
